@@ -1,0 +1,44 @@
+"""GPT-J inference for SageMaker and DJL Serving. `__all__` is the whole public Python surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadRequest",
+    "Completion",
+    "Engine",
+    "Parameters",
+    "Request",
+    "TandemError",
+    "Token",
+    "handle",
+    "run_once",
+]
+
+if TYPE_CHECKING:
+    from tandem.engine.events import Completion, Token
+    from tandem.engine.request import Parameters, Request
+    from tandem.errors import BadRequest, TandemError
+    from tandem.hosts.djl import handle
+    from tandem.hosts.library import Engine
+    from tandem.hosts.script import run_once
+else:
+    # Names load on first use, so that the command line starts at once.
+    _HOMES = {
+        "BadRequest": "errors",
+        "Completion": "engine.events",
+        "Engine": "hosts.library",
+        "Parameters": "engine.request",
+        "Request": "engine.request",
+        "TandemError": "errors",
+        "Token": "engine.events",
+        "handle": "hosts.djl",
+        "run_once": "hosts.script",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tandem' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"tandem.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -1,0 +1,64 @@
+"""Finding a bundle, and making a new one."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from tandem import properties
+from tandem.errors import TandemError
+from tandem.properties import FILE_NAME
+
+PACKAGE = Path(__file__).resolve().parents[1]
+LIBRARY = Path("code/lib/tandem")
+_USER_FILES = ("code/model.py", "requirements.txt", FILE_NAME)
+
+
+def default_bundle() -> Path:
+    """The one in the wheel; or, in a checkout, the one that this package is part of."""
+    packaged = PACKAGE / "bundle" / "template"
+    return packaged if packaged.is_dir() else PACKAGE.parents[2]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    properties: dict[str, str]  # the file's, over the environment's and under the flags'
+
+    @classmethod
+    def open(cls, folder: Path | None, model: str | None, degree: str | None, pairs: Iterable[str]) -> Self:
+        if folder is None:
+            folder = Path() if Path(FILE_NAME).is_file() else default_bundle()
+        if not (folder / FILE_NAME).is_file():
+            raise TandemError(
+                f"{folder} is not a bundle: it has no {FILE_NAME}. To serve a model's folder, use --model;"
+                " to make a bundle, `tandem init`"
+            )
+        merged = properties.with_environment(properties.read(folder), os.environ)
+        return cls(folder.resolve(), properties.with_flags(merged, model, degree, pairs))
+
+    @property
+    def options(self) -> dict[str, str]:
+        return properties.as_options(self.properties)
+
+
+def create_bundle(folder: Path) -> None:
+    """A bundle carries its own copy of Tandem, so DJL can serve the folder as it is."""
+    if taken := [name for name in (*_USER_FILES, str(LIBRARY)) if (folder / name).exists()]:
+        raise TandemError(f"{folder} has {taken[0]} already. To replace only its copy of Tandem, add --update")
+    (folder / "code").mkdir(parents=True, exist_ok=True)
+    for name in _USER_FILES:
+        shutil.copyfile(default_bundle() / name, folder / name)
+    update_library(folder)
+
+
+def update_library(folder: Path) -> None:
+    target = folder / LIBRARY
+    if not (folder / FILE_NAME).is_file():
+        raise TandemError(f"{folder} is not a bundle: it has no {FILE_NAME}")
+    if target.resolve() == PACKAGE:
+        raise TandemError(f"{target} is the copy of Tandem that is running")
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.copytree(PACKAGE, target, ignore=shutil.ignore_patterns("__pycache__", "template"))

@@ -1,0 +1,54 @@
+"""Commands that run a bundle on this machine."""
+
+import sys
+from typing import Any
+
+import click
+
+from tandem.bundle.folder import Bundle
+from tandem.cli.flags import FOLDER, with_bundle
+
+
+@click.command()
+@click.argument("bundle", type=FOLDER, required=False)
+@click.option("--host", default="127.0.0.1", help="The address to listen on. There is no authentication.")
+@click.option("--port", default=8080, type=click.IntRange(0, 65535), help="0 takes any free port.")
+@with_bundle
+def serve(bundle: Bundle, host: str, port: int) -> None:
+    """Serve a bundle over HTTP, as DJL does.
+
+    BUNDLE defaults to the current folder if that is one, and else to the built-in bundle.
+    """
+    import asyncio
+
+    from tandem.hosts.local import server
+    from tandem.hosts.local.frontend import Frontend
+
+    frontend = Frontend(bundle.folder, bundle.options)
+    asyncio.run(server.serve(frontend, host, port, lambda address: click.echo(f"Serving on {address}")))
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--bundle", type=FOLDER, help="As for `serve`.")
+@click.option("--max-new-tokens", type=int, default=64)
+@click.option("--temperature", type=float, help="This, --top-k or --top-p turns sampling on.")
+@click.option("--top-k", type=int)
+@click.option("--top-p", type=float)
+@click.option("--repetition-penalty", type=float)
+@click.option("--seed", type=int)
+@click.option("--stop", "stop_sequences", metavar="TEXT", multiple=True, help="Stop before this. Repeatable.")
+@click.option("--echo", is_flag=True, help="Print the prompt first.")
+@click.option("--stream/--no-stream", default=True, help="Print tokens as they come, or what postprocess returns.")
+@with_bundle
+def generate(bundle: Bundle, prompt: str, echo: bool, stream: bool, **parameters: Any) -> None:
+    """Continue PROMPT through a bundle's own code. A PROMPT of - is read from standard input."""
+    import asyncio
+
+    from tandem.hosts.local.frontend import Frontend
+    from tandem.hosts.local.once import print_answer
+    from tandem.schemas.body import decode_text
+
+    if prompt == "-":
+        prompt = decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n")
+    asyncio.run(print_answer(Frontend(bundle.folder, bundle.options), prompt, parameters, stream, echo))

@@ -1,0 +1,32 @@
+"""The command group."""
+
+import logging
+from typing import Any
+
+import click
+
+from tandem import __version__
+from tandem.cli import bundles, local
+from tandem.errors import TandemError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this one
+        except (TandemError, OSError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(__version__, prog_name="tandem")
+def main() -> None:
+    """Serve GPT-J, on a laptop or under DJL Serving."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tandem").setLevel(logging.INFO)
+
+
+for command in (local.serve, local.generate, bundles.init):
+    main.add_command(command)

@@ -1,0 +1,1 @@
+"""Requests, scheduling, pages and text. Only `load` reaches torch."""

@@ -1,0 +1,88 @@
+"""One sample of a job: its tokens, its text and its place in the cache."""
+
+import random
+from array import array
+
+from tandem.engine.events import Completion, Event, FinishReason, Token
+from tandem.engine.job import Job
+from tandem.engine.rules import NgramBans, StopStrings
+from tandem.engine.text import Vocabulary
+from tandem.runtime.plan import Pick
+
+
+class Sequence:
+    def __init__(self, job: Job, sample: int, vocabulary: Vocabulary, prompt_log_probs: list[float]) -> None:
+        parameters = job.parameters
+        self.job, self.sample = job, sample
+        self.tokens = list(job.prompt)  # those that have reached the host
+        self.length = len(job.prompt)  # those, and the ones that steps under way are picking
+        self.max_length = len(job.prompt) + job.max_new_tokens
+        self.latest_pick = 0  # where the step that picks the last of them will put it
+        self.is_finished = False
+
+        self.pages: tuple[int, ...] = ()
+        self.num_cached = 0
+        self.forks: list[Sequence] = []  # samples that will share this one's prompt, once it is cached
+
+        # The first sample scores the prompt for all of them. Position p scores token p + 1.
+        self.prompt_log_probs = prompt_log_probs
+        self.unscored = range(len(job.prompt) - 1 if parameters.decoder_input_details and not sample else 0)
+
+        self.ngrams = NgramBans(parameters.no_repeat_ngram_size) if parameters.no_repeat_ngram_size else None
+        self._seen = array("q", set(job.prompt)) if job.sampling.repetition_penalty != 1 else None
+        self._random = random.Random(f"{job.seed}/{sample}") if job.sampling.temperature else None
+        self._vocabulary, self._decoder = vocabulary, vocabulary.decoder()
+        stops = parameters.stop_sequences
+        self._stops = StopStrings(stops, parameters.include_stop_str_in_output) if stops else None
+        self._generated: list[Token] = []
+
+    def next_pick(self, logits: int, index: int) -> Pick:
+        """Ask for the next token as pick number `index`. Each is asked for once, so a seed fixes the draws."""
+        job = self.job
+        banned = job.suppressed
+        if self.length - len(job.prompt) < job.min_new_tokens:
+            banned = (*banned, *job.end_tokens)
+        if self.ngrams:
+            banned = (*banned, *self.ngrams.after(self.tokens))
+        self.length += 1
+        self.latest_pick = index
+        return Pick(logits, job.sampling, self._random.random() if self._random else 0.0, banned, self._seen)
+
+    def append(self, token: int, log_prob: float, alternatives: list[tuple[int, float]] | None) -> Event:
+        """Take the picked token. The event carries a completion if it was the last."""
+        self.tokens.append(token)
+        if self._seen is not None:
+            self._seen.append(token)
+        text, reason = self._read(token)
+        others = tuple(self._alone(*other) for other in alternatives) if alternatives else ()
+        generated = Token(token, text, log_prob, others)
+        self._generated.append(generated)
+        return Event(self.sample, generated, self._complete(reason) if reason else None)
+
+    def _read(self, token: int) -> tuple[str, FinishReason | None]:
+        reason: FinishReason | None = None
+        if token in self.job.end_tokens:
+            reason = "eos_token"
+        elif len(self.tokens) == self.max_length:
+            reason = "length"
+        is_hidden = self._vocabulary.is_special(token) and self.job.parameters.skip_special_tokens
+        text = "" if is_hidden else self._decoder.add(token)
+        if reason:
+            text += self._decoder.flush()
+        if self._stops:
+            text, is_stopped = self._stops.add(text, is_last=reason is not None)
+            if is_stopped:
+                reason = "stop_sequence"
+        return text, reason
+
+    def _alone(self, token: int, log_prob: float | None) -> Token:
+        return Token(token, self._vocabulary.continuation([token]), log_prob)
+
+    def _complete(self, reason: FinishReason) -> Completion:
+        prompt, prefill = self.job.prompt, []
+        if self.job.parameters.decoder_input_details:
+            decoder = self._vocabulary.decoder()
+            scored = zip(prompt, [None, *self.prompt_log_probs], strict=True)
+            prefill = [Token(token, decoder.add(token), log_prob) for token, log_prob in scored]
+        text = "".join(token.text for token in self._generated)
+        return Completion(text, tuple(self._generated), reason, len(prompt), tuple(prefill))

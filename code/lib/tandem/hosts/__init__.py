@@ -1,0 +1,1 @@
+"""What calls the engine. Hosts only translate."""

@@ -1,0 +1,143 @@
+"""DJL Serving's handler contract, in its rolling-batch, dynamic-batch and plain modes.
+
+`djl_python` comes with the container, or with `tandem serve`, so it is imported only once a call has come from it.
+"""
+
+import logging
+import os
+import re
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.engine.events import Failure
+from tandem.engine.load import start_engine
+from tandem.errors import TandemError
+from tandem.hosts.exchange import Exchange, Hooks, Postprocess, Preprocess
+from tandem.runtime.ranks import Launch
+from tandem.schemas.call import JSON, error_body
+from tandem.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_STEP_WAIT_S = 0.05  # new requests get in only between calls, and Java does not pause between them
+_EXIT_DELAY_S = 1  # for the last errors to be delivered
+_MAX_ITEM_BYTES = 20 * 2**20  # Java drops the connection, and so every request, over a larger item
+_MAX_PIECE = _MAX_ITEM_BYTES // 8  # characters
+_BATCH_PREFIX = re.compile(r"batch_\d{3}\.")
+
+_service: "Service | None" = None  # DJL gives each model its own process
+
+
+def handle(inputs: Any, preprocess: Preprocess | None = None, postprocess: Postprocess | None = None) -> Any:
+    """Answer one of DJL's calls. The first, which is empty, carries the settings and loads the model."""
+    global _service
+    if _service is None:
+        if not inputs.is_empty():  # a request's properties are its client's headers, and must configure nothing
+            raise TandemError("the model is not loaded: the first call must be DJL's empty warm-up")
+        _service = Service(Settings.from_options(inputs.get_properties()))
+        return None
+    return _service.answer(inputs, Hooks(preprocess, postprocess))
+
+
+@dataclass
+class _Slot:
+    exchange: Exchange
+    is_new: bool = True
+    unsent: str = ""
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        if settings.async_mode:
+            raise TandemError("option.async_mode=true is not supported: set option.rolling_batch=custom, and remove it")
+        if not settings.use_passive_workers and Launch.detect():
+            raise TandemError("option.use_passive_workers=false would send requests to every rank: remove it")
+        self._settings = settings
+        self._engine = start_engine(settings, _exit_soon)
+        self._slots: list[_Slot] = []  # mirrors Java's list: a request has no identity but its position
+
+    def answer(self, inputs: Any, hooks: Hooks) -> Any:
+        keys = inputs.get_content().get_keys()
+        # A client can send a header named batch_size, so look at the items too.
+        is_batch = keys and inputs.is_batch() and all(_BATCH_PREFIX.match(key or "") for key in keys)
+        if is_batch and self._settings.is_rolling:
+            return self._rolling_step(inputs, hooks)
+        if is_batch and self._settings.batch_size > 1:
+            return self._dynamic_batch(self._open(inputs.get_batches(), hooks))
+        if inputs.is_empty() and inputs.get_property("requestId") is None:  # another warm-up
+            return None
+        return self._single(*self._open([inputs], hooks))
+
+    def _open(self, requests: list[Any], hooks: Hooks) -> list[Exchange]:
+        exchanges = []
+        for request in requests:
+            headers = {key.lower(): value for key, value in request.get_properties().items() if isinstance(value, str)}
+            body = bytes(request.get_as_bytes() or b"")
+            exchanges.append(Exchange(self._engine, self._settings, hooks, body, headers))
+        if exchanges:
+            self._engine.submit([job for exchange in exchanges for job in exchange.jobs])
+        return exchanges
+
+    def _rolling_step(self, inputs: Any, hooks: Hooks) -> Any:
+        from djl_python import Output
+
+        if inputs.get_property("reset_rollingbatch"):
+            for slot in self._slots:
+                slot.exchange.cancel()
+            self._slots = []
+        requests = inputs.get_batches()
+        for slot, request in zip(self._slots, requests, strict=False):
+            if request.contains_key("cancelled"):  # only `tandem serve` says when a client has left
+                slot.exchange.cancel()
+        slots = self._slots + [_Slot(exchange) for exchange in self._open(requests[len(self._slots) :], hooks)]
+        self._engine.wait(lambda: any(slot.exchange.has_news for slot in slots), _STEP_WAIT_S)
+
+        output, self._slots = Output(), []
+        for index, slot in enumerate(slots):
+            exchange = slot.exchange
+            text = slot.unsent + exchange.take()
+            text, slot.unsent = text[:_MAX_PIECE], text[_MAX_PIECE:]
+            record: dict[str, object] = {"data": text, "last": exchange.is_done and not slot.unsent}
+            if exchange.refusal:
+                record.update(code=exchange.refusal.status, error=exchange.refusal.message)
+            if slot.is_new or exchange.refusal:
+                output.add_property(f"batch_{index}_Content-Type", exchange.content_type)
+            output.add(Output.binary_encode(record), key="data", batch_index=index)
+            slot.is_new = False
+            if not record["last"]:
+                self._slots.append(slot)
+        return output
+
+    def _dynamic_batch(self, exchanges: list[Exchange]) -> Any:
+        """One status and one content type serve them all, and nothing streams."""
+        from djl_python import Output
+
+        output = Output().add_property("Content-Type", JSON)
+        for index, exchange in enumerate(exchanges):
+            output.add(self._whole(exchange)[1], key="data", batch_index=index)
+        return output
+
+    def _single(self, exchange: Exchange) -> Any:
+        from djl_python import Output
+
+        if exchange.stream:
+            pieces = exchange.pieces()
+            first = next(pieces, "")  # until it is sent, a failure can still set the status
+            if not exchange.refusal:
+                output = Output().add_property("Content-Type", exchange.content_type)
+                return output.add_stream_content((piece for part in ([first], pieces) for piece in part), None)
+        status, body = self._whole(exchange)
+        return Output(status, "OK" if status == 200 else "Error").add_property("Content-Type", JSON).add(body)
+
+    def _whole(self, exchange: Exchange) -> tuple[int, bytes]:
+        body, failure = "".join(exchange.pieces()).encode(), exchange.refusal
+        if len(body) > _MAX_ITEM_BYTES:
+            failure = Failure(f"the answer has {len(body)} bytes, and DJL carries {_MAX_ITEM_BYTES}: ask for less", 400)
+        return (failure.status, error_body(failure).encode()) if failure else (200, body)
+
+
+def _exit_soon(reason: str) -> None:
+    """The host restarts a group whose process has ended. The engine's thread may be beyond asking."""
+    log.error("exiting, to be restarted: %s", reason)
+    threading.Timer(_EXIT_DELAY_S, os._exit, [1]).start()

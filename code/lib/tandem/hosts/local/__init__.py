@@ -1,0 +1,1 @@
+"""DJL's front end, for a machine without it."""

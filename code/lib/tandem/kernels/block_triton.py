@@ -1,0 +1,74 @@
+"""The Triton twins of `block.add_norm_torch` and `block.split_torch`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tandem.kernels.batch import ForwardBatch
+from tandem.kernels.cache import LayerCache
+from tandem.kernels.pages import PAGE_SIZE
+
+
+def add_norm(residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    num_rows, width = residual.shape
+    out = torch.empty_like(update)
+    add_norm_kernel[(num_rows,)](
+        residual, update, weight, bias, out, epsilon, WIDTH=width, BLOCK=triton.next_power_of_2(width), num_warps=8
+    )
+    return out
+
+
+@triton.jit
+def add_norm_kernel(residual, update, weight, bias, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    live = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    x = tl.load(residual + at, live, 0.0) + tl.load(update + at, live, 0.0).to(tl.float32)
+    tl.store(residual + at, x, live)
+    centred = tl.where(live, x - tl.sum(x) / WIDTH, 0.0)
+    normed = centred / tl.sqrt(tl.sum(centred * centred) / WIDTH + epsilon)
+    tl.store(out + at, normed * tl.load(weight + column, live) + tl.load(bias + column, live), live)
+
+
+def split(fused: Tensor, turns: Tensor, cache: LayerCache, batch: ForwardBatch, tanh: bool, mlp_out: Tensor) -> Tensor:
+    _, num_heads, _, dim = cache.keys.shape
+    num_rows, mlp_width = mlp_out.shape
+    query = fused.new_empty(num_rows, num_heads, dim)
+    split_kernel[(num_rows, num_heads)](
+        fused, turns, batch.pages, batch.positions, query, cache.keys, cache.values, mlp_out, mlp_out.stride(0),
+        HEADS=num_heads, DIM=dim, PADDED_DIM=triton.next_power_of_2(dim), ROTARY=2 * turns.shape[1], PAGE=PAGE_SIZE,
+        MLP=mlp_width, MLP_BLOCK=triton.next_power_of_2(triton.cdiv(mlp_width, num_heads)), TANH=tanh, num_warps=4,
+    )  # fmt: skip
+    return query
+
+
+@triton.jit
+def split_kernel(
+    fused, turns, pages, positions, query, keys, values, mlp_out, mlp_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    MLP: tl.constexpr, MLP_BLOCK: tl.constexpr, TANH: tl.constexpr,
+):  # fmt: skip
+    """One head of one row, and that head's share of the row's GELU."""
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    source = fused + row * (3 * HEADS * DIM + MLP)
+    d = tl.arange(0, PADDED_DIM)
+    live, rotated = d < DIM, d < ROTARY
+    turn = turns + row * ROTARY + d // 2 * 2
+    cos = tl.load(turn, rotated, 1.0)
+    sin = tl.load(turn + 1, rotated, 0.0) * tl.where(d % 2 == 0, -1.0, 1.0)
+    q, k, v = source + head * DIM, source + (HEADS + head) * DIM, source + (2 * HEADS + head) * DIM
+    cell = ((tl.load(pages + row).to(tl.int64) * HEADS + head) * PAGE + tl.load(positions + row) % PAGE) * DIM + d
+    turned_q = tl.load(q + d, live, 0.0).to(tl.float32) * cos + tl.load(q + (d ^ 1), rotated, 0.0).to(tl.float32) * sin
+    turned_k = tl.load(k + d, live, 0.0).to(tl.float32) * cos + tl.load(k + (d ^ 1), rotated, 0.0).to(tl.float32) * sin
+    tl.store(query + (row * HEADS + head) * DIM + d, turned_q, live)
+    tl.store(keys + cell, turned_k, live)
+    tl.store(values + cell, tl.load(v + d, live, 0.0), live)
+
+    column = head * MLP_BLOCK + tl.arange(0, MLP_BLOCK)
+    x = tl.load(source + 3 * HEADS * DIM + column, column < MLP, 0.0).to(tl.float32)
+    if TANH:  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        gate = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    tl.store(mlp_out + row * mlp_stride + column, x * gate, column < MLP)

@@ -1,0 +1,48 @@
+"""One rank's keys and values."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.dispatch import uses_triton
+from tandem.kernels.pages import PAGE_SIZE
+
+
+class CacheShape(NamedTuple):
+    num_layers: int
+    num_heads: int  # key heads on this rank, which may be none
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def page_bytes(self) -> int:
+        return 2 * self.num_layers * self.num_heads * PAGE_SIZE * self.head_dim * self.dtype.itemsize
+
+
+class LayerCache(NamedTuple):
+    """Both are [page, head, PAGE_SIZE, head_dim]. What no sequence has written is garbage, and may be NaN."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class PagedCache:
+    def __init__(self, shape: CacheShape, num_pages: int, device: torch.device) -> None:
+        self.spare_page = num_pages  # beyond the scheduler's pages: a graph's unused rows write here
+        size = (shape.num_layers, 2, num_pages + 1, shape.num_heads, PAGE_SIZE, shape.head_dim)
+        self._storage = torch.empty(size, dtype=shape.dtype, device=device)
+        self.layers = [LayerCache(_as_keys(keys), values) for keys, values in self._storage]
+
+    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
+        """In order. No copy of a step reads a page that an earlier one wrote."""
+        for source, target in copies:
+            self._storage[:, :, target] = self._storage[:, :, source]
+
+
+def _as_keys(pages: Tensor) -> Tensor:
+    """The torch twin wants each page of keys transposed in memory; see `attention._decode`."""
+    if uses_triton(pages.device):
+        return pages
+    return pages.view(*pages.shape[:2], pages.shape[3], PAGE_SIZE).transpose(2, 3)

@@ -1,0 +1,141 @@
+"""A transformers model behind the `Model` protocol: on our paged attention if it can be, else on its own."""
+
+import logging
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from tandem.kernels.attention import attend, store
+from tandem.kernels.batch import ForwardBatch
+from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.models.placement import Model, Placement
+
+log = logging.getLogger(__name__)
+
+# Each is compared with transformers by the tests. Attention is the only place where these mix tokens.
+LISTED = ("gemma", "gpt2", "gpt_neox", "gptj", "llama", "mistral", "qwen2", "qwen3")
+SHARDABLE = ("gemma", "gptj", "llama", "mistral", "qwen2", "qwen3")
+
+_IMPLEMENTATION = "tandem_paged"
+_HARMLESS = {"dropout", "scaling", "position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict"}
+
+
+def adapt(model: Any, placement: Placement, context: int) -> Model:
+    if model.config.model_type not in LISTED:
+        obstacle = f"it is not one of {', '.join(LISTED)}"
+    else:
+        paged = PagedModel(model, placement)
+        if not (obstacle := paged.try_out(context)):
+            return paged
+    log.warning(
+        "%s runs on transformers' own attention and cache, one sequence at a time, since %s",
+        model.config.model_type,
+        obstacle,
+    )
+    return SequentialModel(model)
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """transformers' attention interface. Some classes drop extra arguments, so the owner is bound to the module."""
+    rows = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return module.tandem_owner.attend(*rows, {"attention_mask": attention_mask, **options})[None], None
+
+
+transformers.AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+class PagedModel:
+    """The whole flat batch goes through the model as one sequence, and only attention knows better."""
+
+    cache_shape: CacheShape
+
+    def __init__(self, model: Any, placement: Placement) -> None:
+        self._model, self._placement = model, placement
+        self._step: tuple[ForwardBatch, PagedCache] | None = None
+        self._calls: list[tuple[torch.Size, dict[str, Any]]] = []  # key shape and options, for each layer so far
+        for module in model.modules():
+            module.tandem_owner = self
+
+    def try_out(self, context: int) -> str:
+        """Switch the model to our attention, or say why not. Some classes would give wrong tokens without an error."""
+        config = self._model.config
+        own, config._attn_implementation = config._attn_implementation, _IMPLEMENTATION
+        try:
+            ids = torch.arange(2, device=self._placement.device)
+            self._forward(ids, ids, ids)
+            obstacle = self._judge(context)
+        except KeyError:  # a class that looks its attention up in a table of its own
+            obstacle = "it does not call transformers' attention interface"
+        if obstacle:
+            config._attn_implementation = own
+        else:
+            self.cache_shape = CacheShape(len(self._calls), *self._calls[0][0], self._placement.precision.arithmetic)
+        return obstacle
+
+    def __call__(self, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+        self._step = (batch, cache)
+        try:
+            return self._forward(batch.tokens, batch.positions, batch.logit_rows)
+        finally:
+            self._step = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        layer = len(self._calls)
+        self._calls.append((key.shape[1:], options))
+        if self._step is None or not query.numel():  # the trial, or a rank that AutoTP left without heads
+            return query.new_zeros(query.shape, dtype=value.dtype)
+        batch, cache = self._step
+        store(key.to(value.dtype), value, cache.layers[layer], batch)
+        query = query.to(value.dtype).contiguous()
+        out = torch.empty_like(query)
+        attend(query, cache.layers[layer], batch, options.get("scaling") or query.shape[-1] ** -0.5, out)
+        return out
+
+    def _forward(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
+        self._calls.clear()
+        logits: Tensor = self._model(
+            input_ids=tokens[None].long(),
+            position_ids=positions[None].long(),
+            logits_to_keep=logit_rows.long(),
+            use_cache=False,
+        ).logits
+        return logits[0]
+
+    def _judge(self, context: int) -> str:
+        if len(self._calls) != self._model.config.num_hidden_layers:
+            return "it does not call transformers' attention interface once a layer"
+        rope = getattr(self._model.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") in ("dynamic", "longrope"):
+            return "its rotary positions depend on the longest sequence in a batch"
+        for shape, options in self._calls:
+            if shape != self._calls[0][0]:
+                return "its layers differ in their heads"
+            for name, value in options.items():
+                is_idle = value is None or value is False or (name == "sliding_window" and value >= context)
+                if not is_idle and name not in _HARMLESS:
+                    return f"its attention needs {name}"
+        return ""
+
+
+class SequentialModel:
+    """The scheduler finishes one sequence before it starts the next, so position 0 means a new cache."""
+
+    cache_shape = None
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._past: Any = None
+
+    def __call__(self, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+        [(start, length, _)] = batch.spans
+        output = self._model(
+            input_ids=batch.tokens[None].long(),
+            attention_mask=batch.tokens.new_ones(1, start + length, dtype=torch.long),
+            past_key_values=self._past if start else None,
+            use_cache=True,
+        )
+        self._past = output.past_key_values
+        logits: Tensor = output.logits[0]
+        return logits.index_select(0, batch.logit_rows)

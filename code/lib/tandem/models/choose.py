@@ -1,0 +1,64 @@
+"""Which runtime serves a model, and whether it can at the degree asked for."""
+
+from typing import Literal
+
+from tandem.errors import TandemError
+from tandem.models.description import Description
+from tandem.models.families import FAMILIES
+from tandem.models.fused import load_fused
+from tandem.models.placement import Model, Placement
+from tandem.settings import Settings
+
+Runtime = Literal["fused", "deepspeed"]
+
+
+def choose_runtime(description: Description, settings: Settings, degree: int) -> Runtime:
+    family = FAMILIES.get(description.kind)
+    obstacle = family(description.config).obstacle() if family else "it is neither GPT-J nor GPT-NeoX"
+    if obstacle and settings.runtime == "fused":
+        raise TandemError(f"option.runtime=fused cannot serve this {description.kind} model: {obstacle}")
+    runtime: Runtime = "deepspeed" if obstacle or settings.runtime == "deepspeed" else "fused"
+    if degree > 1:
+        _check_degree(description, runtime, degree)
+    return runtime
+
+
+def _check_degree(description: Description, runtime: Runtime, degree: int) -> None:
+    asked = f"option.tensor_parallel_degree={degree}"
+    if runtime == "fused":
+        num_heads = description.config.num_attention_heads
+        if num_heads % degree:
+            choices = ", ".join(str(n) for n in range(1, num_heads + 1) if num_heads % n == 0)
+            raise TandemError(f"{asked} does not divide the model's {num_heads} heads: use one of {choices}")
+        return
+    from tandem.models.adapted import SHARDABLE
+
+    if description.kind not in SHARDABLE:
+        raise TandemError(
+            f"{asked}: the deepspeed runtime runs {description.kind} on 1 rank only; it shards {', '.join(SHARDABLE)}"
+        )
+    if degree > (num_heads := description.config.num_attention_heads):
+        raise TandemError(f"{asked} is more than the model's {num_heads} heads")
+
+
+def choose_context(description: Description, settings: Settings) -> int:
+    if (settings.max_model_len or 0) > description.num_positions:
+        raise TandemError(
+            f"option.max_model_len={settings.max_model_len} is more than the model's"
+            f" {description.num_positions} positions"
+        )
+    return settings.max_model_len or description.num_positions
+
+
+def load_model(description: Description, settings: Settings, placement: Placement) -> Model:
+    is_random, context = settings.load_format == "dummy", choose_context(description, settings)
+    if choose_runtime(description, settings, placement.degree) == "fused":
+        family = FAMILIES[description.kind](description.config)
+        return load_fused(family, None if is_random else description.folder, placement, context)
+    from tandem.models.adapted import LISTED, adapt
+    from tandem.models.pretrained import load_pretrained, swap_products
+
+    model = load_pretrained(description, is_random, placement)
+    if description.kind in LISTED:  # another may read a layer's weight without calling the layer
+        swap_products(model, placement)
+    return adapt(model, placement, context)

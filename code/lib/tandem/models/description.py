@@ -1,0 +1,68 @@
+"""What a model's small files say about it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+
+from tandem.errors import TandemError, one_line, quote
+from tandem.models.download import read_json
+
+_UNSTATED_CONTEXT = 2048  # for a model without positions, such as Bloom
+
+
+@dataclass(frozen=True)
+class Description:
+    folder: Path
+    config: Any  # transformers' own
+    trust_remote_code: bool
+
+    @classmethod
+    def read(cls, folder: Path, trust_remote_code: bool) -> Self:
+        path = folder / "config.json"
+        values = read_json(path)
+        kind = values.get("model_type")
+        is_known = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
+        if not is_known and not trust_remote_code:
+            hint = "; its own code needs option.trust_remote_code=true" if "auto_map" in values else ""
+            raise TandemError(f"{path}: transformers {transformers.__version__} has no model_type {quote(kind)}{hint}")
+        if values.get("quantization_config"):
+            raise TandemError(f"{path}: the checkpoint is quantised, and Tandem reads floating-point weights only")
+        try:
+            if is_known:
+                config = transformers.CONFIG_MAPPING[kind].from_dict(values)
+            else:
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        except Exception as error:
+            raise TandemError(f"{path}: {one_line(error)}") from None
+        if getattr(config, "is_encoder_decoder", False):
+            raise TandemError(f"{path}: {kind} is an encoder-decoder, and generation needs a causal language model")
+        return cls(folder, config, trust_remote_code)
+
+    @property
+    def kind(self) -> str:
+        return str(self.config.model_type)
+
+    @property
+    def num_positions(self) -> int:
+        return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or _UNSTATED_CONTEXT)
+
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        values = read_json(path) if path.exists() else {}
+        if values.get("eos_token_id") is None:
+            values["eos_token_id"] = getattr(self.config.get_text_config(), "eos_token_id", None)
+        return values
+
+    def tokenizer(self) -> Any:
+        """The `tokenizers` object behind transformers' wrapper."""
+        # Given none of these, transformers makes an empty tokenizer without a word.
+        if not any(any(self.folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
+            raise TandemError(f"{self.folder} has no tokenizer: copy the base model's tokenizer files into it")
+        try:
+            return transformers.AutoTokenizer.from_pretrained(
+                self.folder, config=self.config, trust_remote_code=self.trust_remote_code
+            ).backend_tokenizer
+        except Exception as error:
+            raise TandemError(f"cannot load the tokenizer in {self.folder}: {one_line(error)}") from None

@@ -1,0 +1,106 @@
+"""The fused runtime's model: a layer is one norm, two matrix products and one all-reduce."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem.kernels.attention import attend
+from tandem.kernels.batch import ForwardBatch
+from tandem.kernels.block import Norm, add_norm, split
+from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.models.checkpoint import RandomWeights, Weights, check_tensors, read_checkpoint
+from tandem.models.families import Affine, Family
+from tandem.models.linear import Linear, make_linear
+from tandem.models.placement import Placement
+
+# Old checkpoints store each block's causal mask, and GPT-NeoX's its rotary frequencies.
+STALE_BUFFER = re.compile(r".*\.\d+\.(attn|attention)\.(bias|masked_bias|rotary_emb\.inv_freq)")
+
+
+class _Block(NamedTuple):
+    norm: Norm
+    first: Linear
+    second: Linear
+
+
+def load_fused(family: Family, folder: Path | None, placement: Placement, context: int) -> "FusedModel":
+    """With no folder, the weights are random."""
+    num_rows = family.config.vocab_size
+    if folder is None:
+        return FusedModel(
+            family, RandomWeights(family.shapes(num_rows), placement.device), num_rows, placement, context
+        )
+    tensors = {name: tensor for name, tensor in read_checkpoint(folder).items() if not STALE_BUFFER.fullmatch(name)}
+    if (embedding := tensors.get(f"{family.EMBEDDING}.weight")) is not None:
+        num_rows = len(embedding)  # a fine-tune's config.json can be out of date
+        if family.config.tie_word_embeddings:
+            tensors.setdefault(f"{family.HEAD}.weight", embedding)
+    check_tensors(folder, tensors, family.shapes(num_rows))
+    return FusedModel(family, tensors, num_rows, placement, context)
+
+
+class FusedModel:
+    """Ranks split the heads, the MLP and the output vocabulary. Each holds the whole embedding table."""
+
+    def __init__(self, family: Family, weights: Weights, num_rows: int, placement: Placement, context: int) -> None:
+        size = self._size = family.dimensions
+        device, (stored, arithmetic) = placement.device, placement.precision
+        self._placement, self._num_rows = placement, num_rows
+        self.cache_shape = CacheShape(size.num_layers, size.num_heads // placement.degree, size.head_dim, arithmetic)
+        mlp = placement.share(size.mlp_width)
+        self._mixed_widths = [size.width // placement.degree, mlp.stop - mlp.start]
+
+        # The head goes first: its conversion needs the most scratch memory, and nothing else is loaded yet.
+        self._own_rows = placement.share(num_rows)
+        has_bias = f"{family.HEAD}.bias" in family.shapes(num_rows)
+        self._head = make_linear(
+            weights[f"{family.HEAD}.weight"][self._own_rows].to(device, stored, copy=True),
+            weights[f"{family.HEAD}.bias"][self._own_rows] if has_bias else None,
+            placement,
+        )
+        self._blocks = [self._load_block(family, weights, index) for index in range(size.num_layers)]
+        self._embedding = weights[f"{family.EMBEDDING}.weight"].to(device, stored, copy=True)
+        self._final_norm = self._norm((weights[f"{family.FINAL_NORM}.weight"], weights[f"{family.FINAL_NORM}.bias"]))
+
+        frequencies = 1.0 / size.rotary_base ** (torch.arange(0, size.rotary_dim, 2) / size.rotary_dim)
+        angles = torch.outer(torch.arange(context, dtype=torch.float32), frequencies)
+        self._turns = torch.stack([angles.cos(), angles.sin()], -1).to(device)
+
+    def __call__(self, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+        size, all_reduce = self._size, self._placement.all_reduce
+        update = self._embedding.index_select(0, batch.tokens).to(self._placement.precision.arithmetic)
+        residual = torch.zeros_like(update, dtype=torch.float32)
+        turns = self._turns.index_select(0, batch.positions)
+        mixed = update.new_empty(len(update), sum(self._mixed_widths))  # the second product's input
+        attention, mlp = mixed.split(self._mixed_widths, 1)
+        attention = attention.unflatten(1, (-1, size.head_dim))
+
+        for block, pages in zip(self._blocks, cache.layers, strict=True):
+            query = split(block.first(add_norm(residual, update, block.norm)), turns, pages, batch, size.gelu, mlp)
+            attend(query, pages, batch, size.head_dim**-0.5, attention)
+            if block is self._blocks[-1]:  # nothing reads the other rows again
+                mixed, residual = mixed.index_select(0, batch.logit_rows), residual.index_select(0, batch.logit_rows)
+            update = all_reduce(block.second(mixed))
+
+        logits = self._head(add_norm(residual, update, self._final_norm))
+        if self._placement.degree == 1:
+            return logits
+        # Gathered by a sum, since that is the one collective with a fast path on every device.
+        padding = (self._own_rows.start, self._num_rows - self._own_rows.stop)
+        return all_reduce(torch.nn.functional.pad(logits, padding))
+
+    def _load_block(self, family: Family, weights: Weights, index: int) -> _Block:
+        placement = self._placement
+        norm, first, (second, bias) = family.block(weights, index, placement)
+        return _Block(
+            self._norm(norm),
+            make_linear(*first, placement),
+            make_linear(second, bias if placement.rank == 0 else None, placement),
+        )
+
+    def _norm(self, affine: Affine) -> Norm:
+        weight, bias = (tensor.to(self._placement.device, torch.float32, copy=True) for tensor in affine)
+        return Norm(weight, bias, self._size.epsilon)

@@ -1,0 +1,62 @@
+"""Where a rank's share of a model lives, and in what precision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tandem.errors import TandemError
+from tandem.kernels.batch import ForwardBatch
+from tandem.kernels.cache import CacheShape, PagedCache
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Precision(NamedTuple):
+    weights: torch.dtype
+    arithmetic: torch.dtype  # of activations and the cache
+
+    def __str__(self) -> str:
+        weights, arithmetic = (str(dtype).removeprefix("torch.") for dtype in self)
+        return weights if weights == arithmetic else f"{weights} weights with {arithmetic} arithmetic"
+
+
+def choose_precision(dtype: str, device: torch.device) -> Precision:
+    """`auto` is the fastest that keeps the text. That is never bfloat16, which changes a third of GPT-J's tokens."""
+    if device.type == "cuda":
+        if dtype == "bf16" and torch.cuda.get_device_capability(device) < (8, 0):
+            raise TandemError(f"option.dtype=bf16: the {torch.cuda.get_device_name(device)} has no bfloat16; use fp16")
+        chosen = _DTYPES.get(dtype, torch.float16)
+    elif dtype in ("auto", "fp16") and "fbgemm" in torch.backends.quantized.supported_engines:
+        return Precision(torch.float16, torch.float32)
+    else:
+        chosen = _DTYPES.get(dtype, torch.float32)
+    return Precision(chosen, chosen)
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    precision: Precision
+    rank: int = 0
+    degree: int = 1
+    all_reduce: Callable[[Tensor], Tensor] = _alone  # the sum over ranks; it may overwrite its argument
+
+    def share(self, size: int) -> slice:
+        """This rank's part of `size` things, which need not divide evenly."""
+        return slice(size * self.rank // self.degree, size * (self.rank + 1) // self.degree)
+
+
+class Model(Protocol):
+    @property
+    def cache_shape(self) -> CacheShape | None:
+        """None for a model that keeps its own cache."""
+
+    def __call__(self, batch: ForwardBatch, cache: PagedCache) -> Tensor:
+        """Logits for `batch.logit_rows`, over the whole vocabulary. Every rank must make the same calls."""

@@ -1,0 +1,71 @@
+"""Carries out a plan on one rank. Every rank makes the same calls; only rank 0 has picks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tandem.kernels.batch import PackedBatch, upload
+from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.models.placement import Model
+from tandem.runtime.graphs import DecodeGraphs
+from tandem.runtime.plan import Pick, StepPlan, StepResult
+from tandem.runtime.sampler import Picked, pick_tokens
+
+_NO_CACHE = CacheShape(0, 0, 0, torch.float32)
+
+
+class Executor:
+    def __init__(
+        self, model: Model, device: torch.device, num_pages: int, broadcast: Callable[[Tensor], None] | None = None
+    ) -> None:
+        """`broadcast` gives the followers rank 0's tokens, which a step planned ahead needs."""
+        self._model, self._device, self._broadcast = model, device, broadcast
+        self._cache = PagedCache(model.cache_shape or _NO_CACHE, num_pages, device)
+        self._graphs: DecodeGraphs | None = None
+        self._latest = torch.empty(0)  # the tokens that the step before picked
+
+    def record_graphs(self, like_logits: Tensor, max_sequences: int, table_width: int) -> None:
+        self._graphs = DecodeGraphs(self._model, self._cache, like_logits, max_sequences, table_width)
+
+    def forward(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
+        """The logits of `plan.logit_rows`, and those rows' own tokens."""
+        self._cache.copy(plan.copies)
+        if self._graphs and self._graphs.covers(plan):
+            batch, run = self._graphs.stage(plan)
+        else:
+            packed = PackedBatch(plan.chunks, plan.tokens, plan.logit_rows or [0])  # no kernel takes zero rows
+            batch = packed.view(upload(packed.array, self._device))
+            run = partial(self._model, batch, self._cache)
+        if plan.carried:
+            rows, picks = upload(np.array(plan.carried), self._device).T
+            batch.tokens[rows] = self._latest[picks].int()
+        return run(), batch.tokens.index_select(0, batch.logit_rows)
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        logits, row_tokens = self.forward(plan)
+        picked = pick_tokens(logits, plan.picks, row_tokens) if plan.picks else None
+        self._latest = picked.tokens if picked else torch.empty(plan.num_picks, dtype=torch.long, device=self._device)
+        if self._broadcast and plan.num_picks:
+            self._broadcast(self._latest)
+        return self._download(picked, plan.picks) if picked else lambda: StepResult((), ())
+
+    def _download(self, picked: Picked, picks: Sequence[Pick]) -> Callable[[], StepResult]:
+        """Start the copy now and wait on its own event, so that reading it does not wait for the next step too."""
+        on_host = Picked(*(tensor.to("cpu", non_blocking=True) for tensor in picked))
+        arrived = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+
+        def result() -> StepResult:
+            if arrived:
+                arrived.synchronize()
+            tokens, log_probs, top_tokens, top_log_probs = (tensor.tolist() for tensor in on_host)
+            alternatives = {
+                index: list(zip(top_tokens[index][:count], top_log_probs[index], strict=False))
+                for index in range(len(top_tokens))
+                if (count := picks[index].sampling.num_alternatives)
+            }
+            return StepResult(tokens, log_probs, alternatives)
+
+        return result

@@ -1,0 +1,55 @@
+"""A rank above 0: it carries out rank 0's plans until rank 0 goes. Run as a module, it is one that rank 0 started."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from tandem.errors import TandemError, one_line
+from tandem.runtime.ranks import Link
+
+log = logging.getLogger(__name__)
+
+
+def follow(link: Link) -> NoReturn:
+    leftovers: list[Path] = []
+    watchdog = threading.Thread(target=_exit_with_leader, args=(link, leftovers), name="tandem-watchdog", daemon=True)
+    watchdog.start()
+
+    def least(number: int) -> int:
+        link.messages.send(number)
+        return int(link.messages.recv())
+
+    try:
+        from tandem.runtime.startup import start_rank  # torch: slow, so only once the watchdog runs
+
+        assignment = link.messages.recv()
+        leftovers.append(assignment.scratch)
+        with start_rank(assignment, least) as rank:
+            least(0)
+            while True:
+                rank.executor.launch(link.messages.recv())  # idle ranks sleep here, never in a collective
+    except Exception as error:
+        if not isinstance(error, TandemError):
+            watchdog.join(0.5)  # if the cause is that rank 0 has gone, this ends quietly
+            log.exception("a follower failed")
+        link.abandon(one_line(error))
+
+
+def _exit_with_leader(link: Link, leftovers: list[Path]) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        link.lifeline.recv()
+    for folder in leftovers:  # rank 0 may have been killed
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is rank 0's to handle
+    follow(Link(*(Connection(int(descriptor)) for descriptor in sys.argv[1:])))

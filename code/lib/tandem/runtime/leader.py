@@ -1,0 +1,42 @@
+"""Rank 0: the `Runner` that the scheduler drives."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from tandem.errors import TandemError
+from tandem.runtime.plan import StepPlan, StepResult
+from tandem.runtime.ranks import Followers
+from tandem.runtime.startup import Assignment, Rank, start_rank
+from tandem.settings import Settings
+
+
+class GroupRunner:
+    def __init__(self, rank: Rank, followers: Followers) -> None:
+        self.rank, self._followers = rank, followers
+        self.num_pages, self.is_paged, self.overlaps = rank.num_pages, rank.is_paged, rank.overlaps
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        if self.rank.placement.degree > 1:
+            self._followers.send(replace(plan, picks=()))
+        return self.rank.executor.launch(plan)
+
+
+@contextlib.contextmanager
+def lead(settings: Settings, folder: Path, degree: int, followers: Followers) -> Iterator[GroupRunner]:
+    def least(number: int) -> int:
+        smallest = min([number, *followers.gather()])
+        followers.send(smallest)
+        return smallest
+
+    ours, *theirs = (Assignment(settings, folder, rank, degree, followers.scratch) for rank in range(degree))
+    followers.send_each(theirs)
+    try:
+        with start_rank(ours, least) as rank:
+            least(0)
+            yield GroupRunner(rank, followers)
+    except RuntimeError as error:  # gloo and NCCL report a lost rank as a broken connection
+        if reason := followers.why_lost():
+            raise TandemError(reason) from error
+        raise

@@ -1,0 +1,35 @@
+"""A bare prompt, answered as transformers' text-generation pipeline answers it."""
+
+from collections.abc import Mapping
+
+from tandem.engine.events import Event, Failure
+from tandem.engine.request import Parameters, Request
+from tandem.schemas.call import JSON, Answer, Call, error_body, to_json
+from tandem.settings import Settings
+
+
+def parse(prompt: str, headers: Mapping[str, str], settings: Settings) -> Call:
+    parameters = Parameters(
+        max_new_tokens=settings.text_max_new_tokens,
+        min_new_tokens=settings.text_min_new_tokens,
+        fit_context=True,
+        do_sample=settings.text_do_sample,
+        temperature=settings.text_temperature,
+        top_k=settings.text_top_k,
+        top_p=settings.text_top_p,
+        return_full_text=settings.text_return_full_text,
+    )
+    return Call([Request(prompt, parameters, headers=headers)], _Reply())
+
+
+class _Reply:
+    content_type = JSON
+
+    def piece(self, index: int, event: Event, answer: Answer | None) -> str:
+        return ""
+
+    def end(self, answers: list[list[Answer]]) -> str:
+        return to_json([{"generated_text": answer.text} for answer in answers[0]])
+
+    def interruption(self, failure: Failure) -> str:
+        return error_body(failure)

@@ -1,0 +1,95 @@
+"""Every option, parsed once into one typed model. `docs/settings.md` describes them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tandem.errors import TandemError, explain
+
+_DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
+
+
+def _degree(value: Any) -> Any:
+    text = str(value).lower()
+    if text == "max":
+        return text
+    if not (text.isdecimal() and int(text) > 0):
+        raise ValueError("should be a whole number from 1, or 'max'")
+    return int(text)
+
+
+_AnyCase = BeforeValidator(_lower)
+
+
+class Settings(BaseModel):
+    """Fields are named as `serving.properties` names them, less `option.`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    model_id: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    load_format: Annotated[Literal["auto", "dummy"], _AnyCase] = "auto"
+    dtype: Annotated[Literal["auto", "fp32", "fp16", "bf16"], BeforeValidator(_dtype)] = "auto"
+    runtime: Annotated[Literal["auto", "fused", "deepspeed"], _AnyCase] = "auto"
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], _AnyCase] = "auto"
+    tensor_parallel_degree: Annotated[int | Literal["max"], BeforeValidator(_degree)] | None = None
+    ranks_share_gpu: bool = False
+    cpu_threads: int | None = Field(None, ge=1)
+    cpu_all_reduce: Annotated[Literal["auto", "gloo"], _AnyCase] = "auto"
+    enforce_eager: bool = False
+    overlap_steps: bool | None = None
+
+    max_rolling_batch_size: int = Field(32, ge=1, le=999)  # DJL numbers its slots with three digits
+    max_rolling_batch_prefill_tokens: int | None = Field(None, ge=1)
+    max_model_len: int | None = Field(None, ge=2)
+    max_cache_tokens: int | None = Field(None, ge=2)
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+
+    output_formatter: Annotated[Literal["json", "jsonlines", "sse"], _AnyCase] | None = None
+    text_max_new_tokens: int = Field(256, ge=1)
+    text_min_new_tokens: int | None = Field(None, ge=0)
+    text_do_sample: bool = True
+    text_temperature: float | None = Field(None, ge=0, le=1000)
+    text_top_k: int = Field(50, ge=0)
+    text_top_p: float | None = Field(None, gt=0, le=1)
+    text_return_full_text: bool = True
+
+    # Set by DJL, or meant for it.
+    model_dir: Path | None = None
+    rolling_batch: str = "disable"
+    batch_size: int = Field(1, ge=1, le=999, validation_alias=AliasChoices("batch_size", "max_dynamic_batch_size"))
+    use_passive_workers: bool = True
+    async_mode: bool = False
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object]) -> Self:
+        """Settings from exactly these values: an unknown name is an error."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise TandemError(explain(error, lambda name: f"option.{name}")) from None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, object]) -> Self:
+        """Settings from a warm-up call, which carries DJL's keys and the user's own too. A blank value is unset."""
+        known = {*cls.model_fields, "max_dynamic_batch_size"}
+        texts = {key: str(value).strip() for key, value in options.items() if value is not None}
+        return cls.parse({key: text for key, text in texts.items() if text and key in known})
+
+    @property
+    def is_rolling(self) -> bool:
+        """Java's rule: any value but this one, `false` included, turns the rolling batch on."""
+        return self.rolling_batch != "disable"

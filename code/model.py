@@ -1,0 +1,32 @@
+"""The entry point that DJL Serving and `tandem serve` call. The two hooks are yours to edit."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+CODE = Path(__file__).resolve().parent
+sys.path.insert(0, str(CODE / "lib"))  # DJL does not search code/lib
+
+import tandem  # noqa: E402
+
+
+def preprocess(request: tandem.Request) -> tandem.Request:
+    """Runs once for each prompt. Edit `request.prompt` or `request.parameters`, or raise `tandem.BadRequest`."""
+    return request
+
+
+def postprocess(text: str, request: tandem.Request) -> str:
+    """Runs once on each finished text, and returns what the client gets as `generated_text`.
+
+    A stream has sent its tokens by then: only the `generated_text` of its last line is changed.
+    """
+    return text
+
+
+def handle(inputs: Any) -> Any:
+    """Takes DJL's `Input` and returns its `Output`. The empty warm-up call loads the model and returns None."""
+    return tandem.handle(inputs, preprocess, postprocess)
+
+
+if __name__ == "__main__":
+    tandem.run_once("Hello world!", CODE.parent, preprocess, postprocess)

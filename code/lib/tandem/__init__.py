@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tandem.engine.events import Completion, Token
     from tandem.engine.request import Parameters, Request
     from tandem.errors import BadRequest, TandemError
-    from tandem.hosts.djl import handle
+    from tandem.hosts.handler import handle
     from tandem.hosts.library import Engine
     from tandem.hosts.script import run_once
 else:
@@ -33,7 +33,7 @@ else:
         "Request": "engine.request",
         "TandemError": "errors",
         "Token": "engine.events",
-        "handle": "hosts.djl",
+        "handle": "hosts.handler",
         "run_once": "hosts.script",
     }
 

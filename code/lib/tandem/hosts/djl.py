@@ -13,7 +13,7 @@ from typing import Any
 from tandem.engine.events import Failure
 from tandem.engine.load import start_engine
 from tandem.errors import TandemError
-from tandem.hosts.exchange import Exchange, Hooks, Postprocess, Preprocess
+from tandem.hosts.exchange import Exchange, Hooks
 from tandem.runtime.ranks import Launch
 from tandem.schemas.call import JSON, error_body
 from tandem.settings import Settings
@@ -25,19 +25,6 @@ _EXIT_DELAY_S = 1  # for the last errors to be delivered
 _MAX_ITEM_BYTES = 20 * 2**20  # Java drops the connection, and so every request, over a larger item
 _MAX_PIECE = _MAX_ITEM_BYTES // 8  # characters
 _BATCH_PREFIX = re.compile(r"batch_\d{3}\.")
-
-_service: "Service | None" = None  # DJL gives each model its own process
-
-
-def handle(inputs: Any, preprocess: Preprocess | None = None, postprocess: Postprocess | None = None) -> Any:
-    """Answer one of DJL's calls. The first, which is empty, carries the settings and loads the model."""
-    global _service
-    if _service is None:
-        if not inputs.is_empty():  # a request's properties are its client's headers, and must configure nothing
-            raise TandemError("the model is not loaded: the first call must be DJL's empty warm-up")
-        _service = Service(Settings.from_options(inputs.get_properties()))
-        return None
-    return _service.answer(inputs, Hooks(preprocess, postprocess))
 
 
 @dataclass

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/ready
+# The LMI image's Python and transformers, and the newest torch on conda-forge that is not past the image's.
+LMI := .venv-lmi
+
+.PHONY: run setup test test-slow test-lmi lint format bench gpu
+
+run: $(READY)
+	@$(BIN)/python deploy/first_run.py
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+test: $(READY)
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q tests/kernels
+	$(BIN)/pytest -q -m 'not slow' --ignore tests/kernels
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -m slow
+
+$(LMI)/ready:
+	micromamba create --quiet --yes --prefix ./$(LMI) --channel conda-forge python=3.12 'pytorch-cpu>=2.10,<2.12' pip
+	$(LMI)/bin/pip install --quiet 'transformers==5.9.*' 'deepspeed>=0.20.3,<0.21' pydantic \
+		aiohttp click httpx hypothesis pytest pytest-timeout
+	touch $@
+
+test-lmi: $(LMI)/ready
+	OPTION_CPU_ALL_REDUCE=gloo $(LMI)/bin/pytest -q tests/contract
+	$(LMI)/bin/pytest -q -m 'not hub and not slow' tests/models/test_parity.py -k 'not 4 and not neox-2'
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.throughput cpu
+
+# Every GPU test and benchmark. It needs no network. GPU_PYTHON=python3 uses a machine's own torch.
+GPU_PYTHON ?= $(BIN)/python
+gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(READY))
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(GPU_PYTHON) -m pytest -q -m 'not hub' tests/kernels tests/unit/test_sampler.py tests/models
+	$(GPU_PYTHON) -m benchmarks.throughput gpu

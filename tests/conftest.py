@@ -1,0 +1,40 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1] / "code" / "lib")  # for the servers' processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of the given kind, with these changes to its configuration."""
+    from support.tiny import save, tiny_model
+
+    @functools.cache
+    def folder(kind="gptj", **changes):
+        return save(tiny_model(kind, **changes), tmp_path_factory.mktemp(kind))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def oracle(tiny):
+    """For the tiny GPT-J."""
+    from support.oracle import Oracle
+
+    return Oracle(tiny())

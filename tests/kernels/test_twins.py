@@ -1,0 +1,62 @@
+"""Each Triton kernel against its torch twin."""
+
+import pytest
+import torch
+
+from support.batches import dense_attention, relative_error, scattered
+from tandem.kernels import attention, block
+from tandem.kernels.cache import LayerCache
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+# The interpreter has no bfloat16.
+DTYPES = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+SPANS = [(45, 1), (0, 1), (64, 1), (0, 70), (33, 20), (5, 1)]
+
+
+@DTYPES
+@pytest.mark.parametrize("capability", [75, 86, 90])
+@pytest.mark.parametrize(("heads", "key_heads", "dim"), [(2, 2, 256), (4, 2, 24)])
+def test_attention(device, monkeypatch, dtype, capability, heads, key_heads, dim):
+    from tandem.kernels import attention_triton
+
+    if capability > attention_triton._capability(device):
+        pytest.skip("these tiles are for a larger GPU")
+    monkeypatch.setattr(attention_triton, "_capability", lambda _: capability)
+    batch, cache = scattered(SPANS, key_heads, dim, dtype, device)
+    query = torch.randn(len(batch.tokens), heads, dim, dtype=dtype, device=device)
+    wide = query.new_full((len(query), heads * dim + 16), torch.nan)
+    ours, twin = wide[:, :-16].unflatten(1, (heads, dim)), torch.empty_like(query)
+
+    attention.attend(query, cache, batch, dim**-0.5, ours)
+    attention.attend_torch(query, cache, batch, dim**-0.5, twin)
+
+    assert relative_error(ours, dense_attention(query, cache, batch, dim**-0.5)) < TOLERANCE[dtype]
+    assert relative_error(ours, twin) < TOLERANCE[dtype]
+    assert wide[:, -16:].isnan().all()
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [96, 4096])
+def test_add_norm(device, dtype, width):
+    residual, update = 5 + torch.randn(3, width, device=device), torch.randn(3, width, dtype=dtype, device=device)
+    norm, twin_residual = block.Norm(*torch.randn(2, width, device=device), 1e-5), residual.clone()
+    ours, twin = block.add_norm(residual, update, norm), block.add_norm_torch(twin_residual, update, norm)
+    assert ours.dtype == dtype and relative_error(ours, twin) < TOLERANCE[dtype]
+    assert torch.equal(residual, twin_residual)
+
+
+@DTYPES
+@pytest.mark.parametrize(("dim", "rotary", "mlp", "gelu"), [(256, 64, 2048, "tanh"), (24, 8, 75, "none")])
+def test_split(device, dtype, dim, rotary, mlp, gelu):
+    batch, cache = scattered([(45, 1), (30, 5)], 2, dim, dtype, device)
+    fused = 2 * torch.randn(6, 6 * dim + mlp, dtype=dtype, device=device)
+    angles = 9 * torch.rand(6, rotary // 2, device=device)
+    turns = torch.stack([angles.cos(), angles.sin()], -1)
+    results = []
+    for function in (block.split, block.split_torch):
+        pages, mixed = LayerCache(*(each.nan_to_num() for each in cache)), fused.new_zeros(6, 16 + mlp)
+        results.append([function(fused.clone(), turns, pages, batch, gelu, mixed[:, 16:]), *pages, mixed])
+    for ours, twin in zip(*results, strict=True):
+        assert relative_error(ours, twin) < TOLERANCE[dtype]

@@ -1,0 +1,108 @@
+"""In float32, greedy tokens are transformers'. On a machine with a GPU, these run there."""
+
+import pytest
+
+from support.engines import open_engine, scheduler_of, staggered
+from support.oracle import oracle_for
+from support.small_gptj import small_gptj
+from support.tiny import CORPUS
+from tandem import TandemError
+
+WORDS = CORPUS.split()
+PROMPTS = [" ".join(WORDS[:40]), "Hello world!", " ".join(WORDS[44:62]), " ".join(WORDS[:8])]
+NEW = 36  # past the end of a page
+
+
+def check_parity(model, degree, **settings):
+    """The cache holds the longest request with little to spare, and prompts are cut into chunks."""
+    oracle = oracle_for(model)
+    expected = [oracle.tokens(prompt, NEW) for prompt in PROMPTS]
+    longest = max(len(oracle.tokenizer(prompt).input_ids) for prompt in PROMPTS)
+    sizes = {
+        "max_cache_tokens": longest + NEW + 32,
+        "max_rolling_batch_size": 4,
+        "max_rolling_batch_prefill_tokens": 24,
+    }
+    with open_engine(model, degree, **sizes | settings) as engine:
+        scheduler = scheduler_of(engine)
+        assert engine.generate(PROMPTS[0], max_new_tokens=NEW).token_ids == expected[0]
+        assert staggered(engine, PROMPTS, max_new_tokens=NEW) == expected
+        before = scheduler.num_set_aside
+        crowded = engine.generate(PROMPTS[1:], max_new_tokens=NEW)
+        assert [completion.token_ids for completion in crowded] == expected[1:]
+        assert scheduler.pool.num_free == scheduler.pool.num_pages
+        return scheduler.num_set_aside - before
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("runtime", "degree"), [("fused", 2), ("fused", 1), ("deepspeed", 1), ("deepspeed", 2)])
+def test_small_gptj(runtime, degree):
+    assert check_parity(small_gptj(), degree, runtime=runtime) > 0
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("model", "degree"),
+    [
+        ("EleutherAI/pythia-160m", 1),
+        ("openai-community/gpt2", 1),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 1),
+        pytest.param("EleutherAI/pythia-160m", 2, marks=pytest.mark.slow),
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_trained_models(model, degree):
+    assert check_parity(model, degree) > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "degree", "settings"),
+    [
+        ("gptj", 1, {"overlap_steps": False}),
+        ("gptj", 1, {"overlap_steps": True}),
+        ("gptj", 4, {"overlap_steps": True}),
+        ("gpt_neox", 2, {}),
+        ("gpt_neox", 1, {"runtime": "deepspeed"}),
+        ("gemma", 1, {}),
+        ("gemma", 2, {}),  # one key head, so one rank has none
+        *((kind, 1, {}) for kind in ("gpt2", "llama", "mistral", "qwen2", "qwen3")),
+        *(pytest.param(kind, 2, {}, marks=pytest.mark.slow) for kind in ("llama", "mistral", "qwen2", "qwen3")),
+    ],
+)
+def test_tiny_models(tiny, kind, degree, settings):
+    assert check_parity(tiny(kind), degree, **settings) > 0
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_tiny_gptj_on_the_deepspeed_runtime(tiny, degree):
+    """Up to transformers 5.19, GPT-J does not call the attention interface, and runs one sequence at a time."""
+    check_parity(tiny(), degree, runtime="deepspeed")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [("bloom", {}, "it is not one of"), ("mistral", {"sliding_window": 16}, "its attention needs sliding_window")],
+)
+def test_a_model_that_cannot_use_our_attention_keeps_its_own_and_says_so(tiny, caplog, kind, changes, reason):
+    model = tiny(kind, **changes)
+    check_parity(model, 1)
+    assert f"one sequence at a time, since {reason}" in caplog.text
+    with open_engine(model) as engine:
+        samples = engine.generate([PROMPTS[0]], n=2, do_sample=False, max_new_tokens=NEW)
+    assert [sample.token_ids for sample in samples] == [oracle_for(model).tokens(PROMPTS[0], NEW)] * 2
+
+
+def test_a_sequential_neox_leaves_the_fused_runtime(tiny):
+    model = tiny("gpt_neox", use_parallel_residual=False)
+    assert check_parity(model, 1) > 0
+    with pytest.raises(TandemError, match="one after the other"):
+        open_engine(model, runtime="fused")
+
+
+@pytest.mark.parametrize(
+    ("kind", "degree", "message"),
+    [("gpt2", 2, "runs gpt2 on 1 rank only"), ("gptj", 3, "does not divide the model's 4 heads: use one of 1, 2, 4")],
+)
+def test_an_impossible_degree_is_refused(tiny, kind, degree, message):
+    with pytest.raises(TandemError, match=message):
+        open_engine(tiny(kind), degree)

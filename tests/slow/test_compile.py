@@ -1,0 +1,69 @@
+"""Every kernel compiles for each GPU, with the arguments that GPT-J-6B launches it with, and fits shared memory."""
+
+import inspect
+
+import pytest
+import torch
+
+from support.batches import scattered
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+SHARED_KIB = {75: 64, 86: 99, 89: 99, 90: 227}  # T4, A10G, L4 and L40S, H100
+TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+
+
+class Compiler:
+    """Takes a kernel's place, and compiles what would have been launched."""
+
+    def __init__(self, kernel, capability, compiled):
+        self.kernel, self.capability, self.compiled = kernel, capability, compiled
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *positional, **named):
+        options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+        arguments = inspect.signature(self.kernel.fn).bind(*positional, **named).arguments
+        signature, aligned = {}, {}
+        for index, (name, value) in enumerate(arguments.items()):
+            if isinstance(value, torch.Tensor):
+                signature[name] = "*" + TYPES[value.dtype]
+                assert value.data_ptr() % 16 == 0
+            else:
+                signature[name] = "constexpr" if name in named else "i32" if isinstance(value, int) else "fp32"
+            is_round = signature[name] == "i32" and value % 16 == 0 and not self.kernel.params[index].do_not_specialize
+            if signature[name][0] == "*" or is_round:
+                aligned[index,] = [["tt.divisibility", 16]]
+        source = triton.compiler.ASTSource(self.kernel, signature, named, aligned)
+        target = triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
+        self.compiled.append(triton.compile(source, target, options))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [(sm, dtype) for sm in SHARED_KIB for dtype in list(TYPES)[:3] if (sm, dtype) != (75, torch.bfloat16)],
+)
+def test_kernels_compile_and_fit(monkeypatch, capability, dtype):
+    from tandem.kernels import attention_triton, block_triton
+
+    compiled = []
+    monkeypatch.setattr(attention_triton, "_capability", lambda _: capability)
+    for module in (attention_triton, block_triton):
+        for name, kernel in list(vars(module).items()):
+            if isinstance(kernel, triton.JITFunction):
+                monkeypatch.setattr(module, name, Compiler(kernel, capability, compiled))
+    batch, cache = scattered([(40, 1), (0, 3)], 16, 256, dtype, torch.device("cpu"))
+    fused, mixed = torch.empty(4, 28672, dtype=dtype), torch.empty(4, 20480, dtype=dtype)
+
+    block_triton.add_norm(torch.empty(4, 4096), torch.empty(4, 4096, dtype=dtype), *torch.empty(2, 4096), 1e-5)
+    for tanh in (True, False):
+        query = block_triton.split(fused, torch.empty(4, 32, 2), cache, batch, tanh, mixed[:, 4096:])
+    attention_triton.attend(query, cache, batch, 1 / 16, mixed[:, :4096].unflatten(1, (16, 256)))
+
+    assert len(compiled) == 5
+    for kernel in compiled:
+        assert kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_KIB[capability] * 1024, kernel.name
+    if capability >= 80 and dtype != torch.float32:
+        assert all("mma" in kernel.asm["ptx"] for kernel in compiled[-2:]), "attention uses no tensor cores"

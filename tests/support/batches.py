@@ -1,0 +1,42 @@
+"""Batches and caches for calling kernels directly."""
+
+import torch
+
+from tandem.kernels.batch import PackedBatch, upload
+from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.kernels.pages import PAGE_SIZE, pages_for
+
+
+def scattered(spans, key_heads, dim, dtype, device):
+    """A batch of (cached, new) token counts, and a layer's cache: random where they have written, NaN elsewhere."""
+    counts = [pages_for(old + new) for old, new in spans]
+    tables = [tuple(pages.tolist()) for pages in torch.randperm(sum(counts)).split(counts)]
+    [cache] = PagedCache(CacheShape(1, key_heads, dim, dtype), sum(counts), device).layers
+    for pages in cache:
+        pages.fill_(torch.nan)
+        for table, span in zip(tables, spans, strict=True):
+            for index, page in enumerate(table):
+                pages[page, :, : sum(span) - index * PAGE_SIZE].normal_()
+    chunks = [(*span, table) for span, table in zip(spans, tables, strict=True)]
+    packed = PackedBatch(chunks, [0] * sum(new for _, new in spans), [0])
+    return packed.view(upload(packed.array, device)), cache
+
+
+def dense_attention(query, cache, batch, scale):
+    """The definition, in float64."""
+    results, row = [], 0
+    for start, length, table in batch.spans:
+        group = query.shape[1] // cache.keys.shape[1]
+        keys, values = (
+            pages[list(table)].double().transpose(0, 1).flatten(1, 2)[:, : start + length].repeat_interleave(group, 0)
+            for pages in cache
+        )
+        scores = query[row : row + length].double().transpose(0, 1) @ keys.mT * scale
+        future = torch.ones_like(scores[0], dtype=torch.bool).triu(start + 1)
+        results.append((scores.masked_fill(future, -torch.inf).softmax(-1) @ values).transpose(0, 1))
+        row += length
+    return torch.cat(results)
+
+
+def relative_error(ours, theirs):
+    return float((ours.double() - theirs.double()).norm() / theirs.double().norm())

@@ -1,0 +1,25 @@
+"""Engines for tests, on whatever device the machine has."""
+
+import torch
+
+import tandem
+
+
+def open_engine(model, degree=1, **settings):
+    """In float32, unless told otherwise. Ranks share a GPU if there are too few."""
+    share = 0 < torch.cuda.device_count() < degree
+    defaults = {"dtype": "fp32", "max_cache_tokens": 4096, "ranks_share_gpu": share}
+    return tandem.Engine(model, tensor_parallel_degree=degree, **defaults | settings)
+
+
+def scheduler_of(engine):
+    return engine._loop._scheduler
+
+
+def staggered(engine, prompts, **parameters):
+    """Each prompt's tokens, when each arrives two tokens after the one before."""
+    streams = []
+    for prompt in prompts:
+        stream = engine.stream(prompt, **parameters)
+        streams.append(([token.id for _, token in zip(range(2), stream, strict=False)], stream))
+    return [first + [token.id for token in rest] for first, rest in streams]

@@ -1,0 +1,82 @@
+"""Random models of a few thousand weights, with tokenizers trained on the spot. They need no network."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CORPUS = """The history of the printing press begins in the workshops of Mainz, where metal type, oil-based ink and a screw
+press were first put to work together. Within fifty years there were presses in more than two hundred towns, and books
+that had taken a scribe a year could be had in a week. One, two, three, four: Hello world! Prices fell, and readers
+multiplied; so did pamphlets, almanacs, maps and quarrels about who had the right to print them."""
+END = "<|end|>"
+NUM_ROWS = 517  # prime, and more than the tokenizers have, as in GPT-J
+CONTEXT = 320
+
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+_SHAPES = {
+    "gptj": {"n_embd": 96, "n_head": 4, "rotary_dim": 8, "n_inner": 150, "tie_word_embeddings": False},
+    "gpt_neox": {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128},
+    "gpt2": {"n_embd": 64, "n_head": 4},
+    "gemma": _LLAMA | {"num_key_value_heads": 1, "tie_word_embeddings": False},
+    "bloom": {"hidden_size": 64, "n_head": 4},
+}
+
+
+@functools.cache
+def _byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=500, special_tokens=[END], initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return tokenizer.to_str()
+
+
+def byte_level_tokenizer():
+    """GPT-2's kind."""
+    return Tokenizer.from_str(_byte_level())
+
+
+def piece_tokenizer():
+    """Gemma's and Llama's kind: a start token, marked spaces, and bytes for what it does not know."""
+    pieces = [END, "<s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += sorted({*CORPUS.replace(" ", "▁"), *(f"▁{word}" for word in CORPUS.split())})
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
+    tokenizer.add_special_tokens([END, "<s>"])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def tiny_config(kind, **changes):
+    common = {"vocab_size": NUM_ROWS, "num_hidden_layers": 2, "max_position_embeddings": CONTEXT}
+    special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+    return AutoConfig.for_model(kind, **common | special | _SHAPES.get(kind, _LLAMA) | changes)
+
+
+def tiny_model(kind, **changes):
+    """Every tensor is random, biases and gains too, and large enough for each to change the tokens."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(kind, **changes), dtype=torch.float32).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer = piece_tokenizer() if model.config.model_type == "gemma" else byte_level_tokenizer()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END).save_pretrained(folder)
+    return folder

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import NoRepeatNGramLogitsProcessor
+
+from support.tiny import NUM_ROWS, byte_level_tokenizer, piece_tokenizer
+from tandem.engine.rules import NgramBans, StopStrings
+from tandem.engine.text import Vocabulary
+
+BYTES, PIECES = byte_level_tokenizer(), piece_tokenizer()
+BYTES.add_tokens(["  ", "é中"])
+
+
+def pieces_of(tokenizer, tokens):
+    decoder = Vocabulary(tokenizer).decoder()
+    return [*map(decoder.add, tokens), decoder.flush()]
+
+
+@given(st.lists(st.integers(0, NUM_ROWS), max_size=30))
+def test_any_ids_stream_to_the_tokenizers_own_text(tokens):
+    assert "".join(pieces_of(BYTES, tokens)) == BYTES.decode(tokens, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+@given(text=st.text(st.sampled_from("ab the🤗안녕é\n"), max_size=20))
+def test_characters_are_never_split_and_a_first_space_is_kept(tokenizer, text):
+    tokens = tokenizer.encode(" press" + text, add_special_tokens=False).ids
+    pieces = pieces_of(tokenizer, tokens)
+    assert "".join(pieces) == " press" + text
+    assert pieces[-1] == ""
+
+
+def test_truncation_saved_with_a_tokenizer_does_not_cut_prompts():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=64)
+    assert Vocabulary(tokenizer).encode("z" * 9) == BYTES.encode("z" * 9).ids
+
+
+def send(pieces, stops, keep_stop=False):
+    watcher, sent = StopStrings(stops, keep_stop), []
+    for index, piece in enumerate(pieces):
+        text, is_stopped = watcher.add(piece, index == len(pieces) - 1)
+        sent.append(text)
+        if is_stopped:
+            break
+    return sent
+
+
+def test_the_start_of_a_stop_string_is_held_and_then_dropped_or_released():
+    words = [" one", " two", " three", " end"]
+    assert send(words, ["two three"]) == [" one", " ", ""]
+    assert send(words, ["two four"]) == [" one", " ", "two three", " end"]
+
+
+@given(
+    st.lists(st.text("abc", max_size=3), min_size=1),
+    st.lists(st.text("abc", min_size=1, max_size=4), min_size=1),
+    st.booleans(),
+)
+def test_how_tokens_cut_a_text_does_not_move_its_stop(pieces, stops, keep_stop):
+    whole = expected = "".join(pieces)
+    for end in range(len(whole) + 1):
+        if lengths := [len(stop) for stop in stops if whole[:end].endswith(stop)]:
+            expected = whole[: end if keep_stop else end - max(lengths)]
+            break
+    assert "".join(send(pieces, stops, keep_stop)) == expected
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=20), st.integers(1, 4), st.integers(1, 20))
+def test_ngram_bans_are_transformers(tokens, size, num_prompt):
+    bans = NgramBans(size)
+    for end in range(min(num_prompt, len(tokens)), len(tokens) + 1):
+        scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([tokens[:end]]), torch.zeros(1, 4))
+        assert sorted(bans.after(tokens[:end])) == scores[0].isinf().nonzero().flatten().tolist()

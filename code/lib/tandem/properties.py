@@ -9,6 +9,8 @@ from typing import NamedTuple
 from tandem.errors import TandemError, quote
 
 FILE_NAME = "serving.properties"
+# Their values are pieces of a prompt: an empty one is a choice, and a line break at either end belongs to it.
+TEXT_KEYS = frozenset({"answer_template", "answer_stop", "summarize_prefix"})
 _BLANKS = " \t\f"
 _PAIR = re.compile(r"((?:\\.|[^\\=: \t\f])*)[ \t\f]*[=:]?[ \t\f]*(.*)", re.DOTALL)
 _ESCAPE = re.compile(r"\\(u.{0,4}|.)", re.DOTALL)
@@ -38,11 +40,19 @@ def parse(text: str) -> list[Entry]:
     return entries
 
 
+def is_text(key: str) -> bool:
+    return key.removeprefix("option.") in TEXT_KEYS
+
+
+def trim(key: str, value: str) -> str:
+    return value.strip(_BLANKS if is_text(key) else None)
+
+
 def read(folder: Path) -> dict[str, str]:
     """The folder's properties. Blanks after a value, which nobody can see, are dropped."""
     path = folder / FILE_NAME
     try:
-        return {entry.key: entry.value.strip() for entry in parse(decode(path.read_bytes()))}
+        return {entry.key: trim(entry.key, entry.value) for entry in parse(decode(path.read_bytes()))}
     except OSError as error:
         raise TandemError(f"cannot read {path}: {error.strerror}") from None
 
@@ -62,7 +72,7 @@ def with_environment(properties: Mapping[str, str], environment: Mapping[str, st
 def with_flags(
     properties: Mapping[str, str], model: str | None, degree: str | None, pairs: Iterable[str]
 ) -> dict[str, str]:
-    """Apply `--model`, `--tensor-parallel` and each `-o KEY=VALUE`. An empty value removes its key."""
+    """Apply `--model`, `--tensor-parallel` and each `-o KEY=VALUE`. An empty value unsets, unless it is text."""
     merged = dict(properties)
     if model:
         merged.pop("option.revision", None)  # it was another model's
@@ -70,13 +80,15 @@ def with_flags(
     if degree:
         merged["option.tensor_parallel_degree"] = degree
     for pair in pairs:
-        key, equals, value = (part.strip() for part in pair.partition("="))
+        key, equals, value = pair.partition("=")
+        key = key.strip()
+        value = trim(key, value)
         if not key or not equals:
             raise TandemError(f"-o takes KEY=VALUE, such as option.dtype=fp32 (got {quote(pair)})")
         if f"option.{key}" in merged:  # else the file's would win, without a word
             key = f"option.{key}"
         merged[key] = _absolute_if_folder(value) if value and key == "option.model_id" else value
-    return {key: value for key, value in merged.items() if value}
+    return {key: value for key, value in merged.items() if value or is_text(key)}
 
 
 def _absolute_if_folder(model: str) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tandem.errors import TandemError, explain
+from tandem.properties import is_text, trim
 
 _DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
@@ -29,6 +30,17 @@ def _degree(value: Any) -> Any:
     return int(text)
 
 
+def _task(value: Any) -> Any:
+    name = _lower(value)
+    return "generate" if name == "text-generation" else name  # LMI's name for it
+
+
+def _template(value: str) -> str:
+    if "{text}" not in value:
+        raise ValueError("should hold {text}, where the question goes")
+    return value
+
+
 _AnyCase = BeforeValidator(_lower)
 
 
@@ -43,6 +55,14 @@ class Settings(BaseModel):
     load_format: Annotated[Literal["auto", "dummy"], _AnyCase] = "auto"
     dtype: Annotated[Literal["auto", "fp32", "fp16", "bf16"], BeforeValidator(_dtype)] = "auto"
     runtime: Annotated[Literal["auto", "fused", "deepspeed"], _AnyCase] = "auto"
+    quantize: Annotated[Literal["nf4"], _AnyCase] | None = None
+    torch_compile: bool = False
+
+    task: Annotated[Literal["generate", "answer", "summarize", "embed", "tokens"], BeforeValidator(_task)] = "generate"
+    answer_template: Annotated[str, AfterValidator(_template)] = "### 질문: {text}\n\n### 답변:"
+    answer_stop: str = Field("### 질문:", max_length=1024)
+    answer_max_new_tokens: int = Field(15, ge=1)
+    summarize_prefix: str = "summarize:"
 
     device: Annotated[Literal["auto", "cpu", "cuda"], _AnyCase] = "auto"
     tensor_parallel_degree: Annotated[int | Literal["max"], BeforeValidator(_degree)] | None = None
@@ -86,8 +106,8 @@ class Settings(BaseModel):
     def from_options(cls, options: Mapping[str, object]) -> Self:
         """Settings from a warm-up call, which carries DJL's keys and the user's own too. A blank value is unset."""
         known = {*cls.model_fields, "max_dynamic_batch_size"}
-        texts = {key: str(value).strip() for key, value in options.items() if value is not None}
-        return cls.parse({key: text for key, text in texts.items() if text and key in known})
+        texts = {key: trim(key, str(value)) for key, value in options.items() if value is not None}
+        return cls.parse({key: text for key, text in texts.items() if (text or is_text(key)) and key in known})
 
     @property
     def is_rolling(self) -> bool:

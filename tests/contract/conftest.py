@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+
 from support.real_djl import SOURCE, real_djl
 from support.servers import ROOT, flags_for, local_server
 

@@ -1,6 +1,7 @@
 """A bundle made by `tandem init` and edited as a user would, running on its own copy of Tandem."""
 
 import pytest
+
 from support.servers import run_tandem
 
 HOOKS = """

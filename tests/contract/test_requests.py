@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+
 from support.servers import JSON
 from support.tiny import CONTEXT
 

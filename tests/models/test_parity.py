@@ -8,30 +8,24 @@ from support.small_gptj import small_gptj
 from support.tiny import CORPUS
 from tandem import TandemError
 
-WORDS = CORPUS.split()
-PROMPTS = [" ".join(WORDS[:40]), "Hello world!", " ".join(WORDS[44:62]), " ".join(WORDS[:8])]
-NEW = 36  # past the end of a page
+PROMPTS = ["The history of the printing press begins in", "Hello world!", "Prices fell, and readers"]
+LONG = " ".join(CORPUS.split()[:40])
+NEW = 34  # past the end of a page
 
 
 def check_parity(model, degree, **settings):
-    """The cache holds the longest request with little to spare, and prompts are cut into chunks."""
+    """Returns how often a request was set aside: the three prompts need six pages, and the cache has five."""
     oracle = oracle_for(model)
     expected = [oracle.tokens(prompt, NEW) for prompt in PROMPTS]
-    longest = max(len(oracle.tokenizer(prompt).input_ids) for prompt in PROMPTS)
-    sizes = {
-        "max_cache_tokens": longest + NEW + 32,
-        "max_rolling_batch_size": 4,
-        "max_rolling_batch_prefill_tokens": 24,
-    }
+    sizes = {"max_cache_tokens": 160, "max_rolling_batch_size": 4, "max_rolling_batch_prefill_tokens": 24}
     with open_engine(model, degree, **sizes | settings) as engine:
+        assert engine.generate(LONG, max_new_tokens=8).token_ids == oracle.tokens(LONG, 8)
+        prompts = [PROMPTS[0], LONG, PROMPTS[1]]
+        assert staggered(engine, prompts, max_new_tokens=8) == [oracle.tokens(prompt, 8) for prompt in prompts]
+        assert [each.token_ids for each in engine.generate(PROMPTS, max_new_tokens=NEW)] == expected
         scheduler = scheduler_of(engine)
-        assert engine.generate(PROMPTS[0], max_new_tokens=NEW).token_ids == expected[0]
-        assert staggered(engine, PROMPTS, max_new_tokens=NEW) == expected
-        before = scheduler.num_set_aside
-        crowded = engine.generate(PROMPTS[1:], max_new_tokens=NEW)
-        assert [completion.token_ids for completion in crowded] == expected[1:]
         assert scheduler.pool.num_free == scheduler.pool.num_pages
-        return scheduler.num_set_aside - before
+        return scheduler.num_set_aside
 
 
 @pytest.mark.hub
@@ -88,8 +82,8 @@ def test_a_model_that_cannot_use_our_attention_keeps_its_own_and_says_so(tiny, c
     check_parity(model, 1)
     assert f"one sequence at a time, since {reason}" in caplog.text
     with open_engine(model) as engine:
-        samples = engine.generate([PROMPTS[0]], n=2, do_sample=False, max_new_tokens=NEW)
-    assert [sample.token_ids for sample in samples] == [oracle_for(model).tokens(PROMPTS[0], NEW)] * 2
+        samples = engine.generate([LONG], n=2, do_sample=False, max_new_tokens=NEW)
+    assert [sample.token_ids for sample in samples] == [oracle_for(model).tokens(LONG, NEW)] * 2
 
 
 def test_a_sequential_neox_leaves_the_fused_runtime(tiny):

@@ -6,7 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-CORPUS = """The history of the printing press begins in the workshops of Mainz, where metal type, oil-based ink and a screw
+CORPUS = """\
+The history of the printing press begins in the workshops of Mainz, where metal type, oil-based ink and a screw
 press were first put to work together. Within fifty years there were presses in more than two hundred towns, and books
 that had taken a scribe a year could be had in a week. One, two, three, four: Hello world! Prices fell, and readers
 multiplied; so did pamphlets, almanacs, maps and quarrels about who had the right to print them."""

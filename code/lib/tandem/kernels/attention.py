@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tandem.kernels import native
 from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.cache import LayerCache
 from tandem.kernels.dispatch import uses_triton
 from tandem.kernels.pages import PAGE_SIZE, pages_for
+
+_SHORT = 12  # rows
 
 
 def store(key: Tensor, value: Tensor, cache: LayerCache, batch: ForwardBatch) -> None:
@@ -26,6 +29,12 @@ def attend(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, 
         from tandem.kernels import attention_triton
 
         attention_triton.attend(query, cache, batch, scale, out)
+    elif kernels := native.library_for(query):
+        # A row at a time is the fastest way for a few rows. A longer chunk is worth gathering its pages.
+        num_short = next((span for span, chunk in enumerate(batch.spans) if chunk[1] > _SHORT), len(batch.spans))
+        num_rows = sum(length for _, length, _ in batch.spans[:num_short])
+        native.attend(kernels, query, cache, batch, scale, out, num_rows)
+        _attend_spans(query, cache, batch, scale, out, num_short, num_rows)
     else:
         attend_torch(query, cache, batch, scale, out)
 
@@ -35,7 +44,13 @@ def attend_torch(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: f
     row = len(batch.decode_tiles) if query.dtype == torch.float32 else 0
     if row:
         out[:row] = _decode(query[:row], cache, batch, scale)
-    for span in range(row, len(batch.spans)):
+    _attend_spans(query, cache, batch, scale, out, row, row)
+
+
+def _attend_spans(
+    query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, out: Tensor, first_span: int, row: int
+) -> None:
+    for span in range(first_span, len(batch.spans)):
         start, length, _ = batch.spans[span]
         out[row : row + length] = _prefill(query[row : row + length], cache, batch.tables[span], start, scale)
         row += length

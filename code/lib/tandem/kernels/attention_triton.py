@@ -55,12 +55,13 @@ def attend(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, 
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride"])  # type: ignore[untyped-decorator]
 def paged_attention(
-    query, out, keys, values, tables, tiles, scale, query_stride, query_head_stride, out_stride, table_stride,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
-    PAGE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
-):  # fmt: skip
+    query: tl.tensor, out: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, tiles: tl.tensor,
+    scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor, out_stride: tl.tensor,
+    table_stride: tl.tensor, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
     """One head of up to ROWS queries of one tile, with a running softmax over its sequence's pages."""
     head, tile, skipped = tl.program_id(0), tiles + tl.program_id(1) * 4, tl.program_id(2) * ROWS
     table = tables + tl.load(tile) * table_stride

@@ -24,6 +24,7 @@ class ForwardBatch:
 
     tokens: Tensor  # [row]
     positions: Tensor  # [row]
+    owners: Tensor  # [row]: its span
     pages: Tensor  # [row]: where the row's key and value go
     logit_rows: Tensor  # [logit]
     decode_tiles: Tensor  # [decode, 4]
@@ -59,6 +60,7 @@ class PackedBatch:
         parts: list[NDArray[Any]] = [
             np.array(tokens),
             positions,
+            owners,
             tables[owners, positions // PAGE_SIZE],
             np.array(logit_rows),
             decode_tiles,
@@ -75,10 +77,9 @@ class PackedBatch:
 
     def view(self, buffer: Tensor) -> ForwardBatch:
         """The batch, given a copy of `array`."""
-        tokens, positions, pages, logit_rows, decodes, prefills, tables = (
-            buffer[start : start + size].view(shape) for start, size, shape in self._layout
-        )
-        return ForwardBatch(tokens, positions, pages, logit_rows, decodes, prefills, tables, self._spans)
+        parts: list[Any] = [buffer[start : start + size].view(shape) for start, size, shape in self._layout]
+        parts.append(self._spans)
+        return ForwardBatch(*parts)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tandem.kernels import native
 from tandem.kernels.attention import store
 from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.cache import LayerCache
@@ -44,6 +45,11 @@ def split(fused: Tensor, turns: Tensor, cache: LayerCache, batch: ForwardBatch, 
         from tandem.kernels import block_triton
 
         return block_triton.split(fused, turns, cache, batch, gelu == "tanh", mlp_out)
+    if kernels := native.library_for(fused):
+        _, num_heads, _, dim = cache.keys.shape
+        native.rotate_and_store(kernels, fused, turns, cache, batch)
+        torch.ops.aten.gelu.out(fused[:, 3 * num_heads * dim :], approximate=gelu, out=mlp_out)
+        return fused.as_strided((fused.shape[0], num_heads, dim), (fused.stride(0), dim, 1))
     return split_torch(fused, turns, cache, batch, gelu, mlp_out)
 
 
@@ -56,6 +62,7 @@ def split_torch(
     pairs = heads[:, : 2 * num_heads, : 2 * turns.shape[1]].unflatten(2, (-1, 2))
     turned = torch.view_as_complex(pairs.float().contiguous()) * torch.view_as_complex(turns)[:, None]
     pairs.copy_(torch.view_as_real(turned))
+    query: Tensor
     query, key, value = heads.chunk(3, 1)
     store(key, value, cache, batch)
     mlp_out.copy_(functional.gelu(mlp.contiguous(), approximate=gelu))

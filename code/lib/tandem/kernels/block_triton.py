@@ -19,8 +19,11 @@ def add_norm(residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps
     return out
 
 
-@triton.jit
-def add_norm_kernel(residual, update, weight, bias, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def add_norm_kernel(
+    residual: tl.tensor, update: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, epsilon: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -43,12 +46,13 @@ def split(fused: Tensor, turns: Tensor, cache: LayerCache, batch: ForwardBatch, 
     return query
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def split_kernel(
-    fused, turns, pages, positions, query, keys, values, mlp_out, mlp_stride,
-    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
-    MLP: tl.constexpr, MLP_BLOCK: tl.constexpr, TANH: tl.constexpr,
-):  # fmt: skip
+    fused: tl.tensor, turns: tl.tensor, pages: tl.tensor, positions: tl.tensor, query: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, mlp_out: tl.tensor, mlp_stride: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr, MLP: tl.constexpr, MLP_BLOCK: tl.constexpr,
+    TANH: tl.constexpr,
+) -> None:  # fmt: skip
     """One head of one row, and that head's share of the row's GELU."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     source = fused + row * (3 * HEADS * DIM + MLP)

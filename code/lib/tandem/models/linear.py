@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tandem.kernels import native
 from tandem.models.placement import Placement
 
 Linear = Callable[[Tensor], Tensor]
@@ -16,7 +17,10 @@ def make_linear(weight: Tensor, bias: Tensor | None, placement: Placement) -> Li
     weights, arithmetic = placement.precision
     if bias is not None:
         bias = bias.to(placement.device, arithmetic, copy=True)
-    if weights != arithmetic and weight.numel():
+    is_cpu_float = placement.device.type == "cpu" and arithmetic == torch.float32 and weight.numel()
+    if is_cpu_float and (kernels := native.library()):
+        return native.Product(kernels, weight, bias, weights)
+    if is_cpu_float and weights != arithmetic:
         # fbgemm reads half the bytes and multiplies in float32. Its packing truncates, so round first.
         packed = torch.ops.quantized.linear_prepack_fp16(weight.to(weights).float().contiguous(), bias)
         product = torch.ops.quantized.linear_dynamic_fp16.default

@@ -142,7 +142,8 @@ def _meeting_place() -> str:
 
 
 def _await_followers(degree: int) -> list[Link]:
-    path, found = _meeting_place(), {}
+    path = _meeting_place()
+    found: dict[tuple[int, str], Connection] = {}
     Path(path).unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)

@@ -31,7 +31,7 @@ async def serve(frontend: Frontend, host: str, port: int, on_ready: Callable[[st
     try:
         await web.TCPSite(runner, host, port).start()  # before the model loads, so that a busy port fails at once
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise TandemError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
 
     stop, this_task = asyncio.Event(), asyncio.current_task()

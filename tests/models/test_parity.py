@@ -16,13 +16,13 @@ NEW = 34  # past the end of a page
 def check_parity(model, degree, **settings):
     """Returns how often a request was set aside: the three prompts need six pages, and the cache has five."""
     oracle = oracle_for(model)
-    expected = [oracle.tokens(prompt, NEW) for prompt in PROMPTS]
+    expected = [oracle.tokens(prompt, NEW, eos_token_id=None) for prompt in PROMPTS]
     sizes = {"max_cache_tokens": 160, "max_rolling_batch_size": 4, "max_rolling_batch_prefill_tokens": 24}
     with open_engine(model, degree, **sizes | settings) as engine:
         assert engine.generate(LONG, max_new_tokens=8).token_ids == oracle.tokens(LONG, 8)
         prompts = [PROMPTS[0], LONG, PROMPTS[1]]
         assert staggered(engine, prompts, max_new_tokens=8) == [oracle.tokens(prompt, 8) for prompt in prompts]
-        assert [each.token_ids for each in engine.generate(PROMPTS, max_new_tokens=NEW)] == expected
+        assert [each.token_ids for each in engine.generate(PROMPTS, max_new_tokens=NEW, ignore_eos=True)] == expected
         scheduler = scheduler_of(engine)
         assert scheduler.pool.num_free == scheduler.pool.num_pages
         return scheduler.num_set_aside

@@ -29,3 +29,16 @@ def test_a_second_release_is_caught():
     pool.release([page := pool.take()])
     with pytest.raises(AssertionError, match="twice"):
         pool.release([page])
+
+
+def test_a_remembered_page_is_found_until_it_is_needed_and_a_prefix_goes_from_its_end():
+    pool = PagePool(3)
+    pages = [pool.take(), pool.take()]
+    for key, page in zip([b"a", b"ab"], pages, strict=True):
+        pool.remember(key, page)
+    pool.release(pages)
+    assert pool.num_free == 3 and pool.take() not in pages
+    assert pool.find([b"a", b"ab", b"abc"]) == pages
+    assert pool.take() == pages[1] and pool.find([b"a", b"ab"]) == pages[:1]
+    pool.share(pages[:1])
+    assert pool.num_free == 0

@@ -4,7 +4,7 @@ import math
 import zlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.tiny import byte_level_tokenizer
@@ -45,14 +45,19 @@ class FakeRunner:
             pages, last = rows[plan.logit_rows[pick.logits]]
             context = [self.cells[pages[at // PAGE_SIZE], at % PAGE_SIZE] for at in range(last + 1)]
             allowed = [token for token in range(40) if token not in pick.banned] or [0]
-            token = allowed[digest(context, pick.draw) % len(allowed)] if pick.forced is None else pick.forced
+            seen = sorted({*pick.seen, context[-1]}) if pick.seen is not None else None
+            choice = digest(context, pick.draw, seen)
+            # Mostly it follows the prompts' own pattern, so that guesses are often right.
+            token = (context[-1] + 7) % 40 if choice % 5 else allowed[choice % len(allowed)]
+            token = (token if token in allowed else allowed[0]) if pick.forced is None else pick.forced
             self.latest.append(token)
             log_probs.append(math.nan if POISON in context else -float(digest(context, token) % 99))
         return StepResult(self.latest, log_probs)
 
 
-def make_job(prompt, new=5, temperature=0.0, seed=0, least=0, ends=(), **parameters):
-    return Job(list(prompt), Parameters(**parameters), Sampling(temperature), new, least, seed, frozenset(ends))
+def make_job(prompt, new=5, temperature=0.0, seed=0, least=0, ends=(), penalty=1.0, **parameters):
+    sampling = Sampling(temperature, repetition_penalty=penalty)
+    return Job(list(prompt), Parameters(**parameters), sampling, new, least, seed, frozenset(ends))
 
 
 def drive(arrivals, num_pages, limits, overlaps=False, cancellations=()):
@@ -100,29 +105,34 @@ descriptions = st.fixed_dictionaries(
         "seed": st.integers(0, 3),
         "least": st.integers(0, 3),
         "ends": st.sampled_from([(), (3,), (3, 4, 5)]),
+        "penalty": st.sampled_from([1.0, 1.2]),
         "n": st.sampled_from([1, 1, 2, 5]),
         "no_repeat_ngram_size": st.sampled_from([0, 0, 0, 2]),
-        "decoder_input_details": st.booleans(),
+        "decoder_input_details": st.sampled_from([False, False, True]),
     }
 )
 
 
+@settings(max_examples=400)
 @given(
     work=st.lists(st.tuples(st.integers(0, 30), descriptions, st.none() | st.integers(0, 40)), min_size=1, max_size=6),
     spare_pages=st.integers(0, 8),
     max_sequences=st.integers(1, 6),
     spare_tokens=st.integers(0, 60),
     overlaps=st.booleans(),
+    caches=st.booleans(),
+    guesses=st.booleans(),
 )
 def test_company_never_changes_an_answer_and_every_job_ends_once(
-    work, spare_pages, max_sequences, spare_tokens, overlaps
+    work, spare_pages, max_sequences, spare_tokens, overlaps, caches, guesses
 ):
     jobs = [make_job(**description) for _, description, _ in work]
     arrivals = [(when, job) for (when, _, _), job in zip(work, jobs, strict=True)]
     cancellations = [(when + after, job) for (when, _, after), job in zip(work, jobs, strict=True) if after is not None]
     num_pages = max(pages_for(len(job.prompt) + job.max_new_tokens) for job in jobs) + spare_pages
 
-    drive(arrivals, num_pages, Limits(max_sequences, max_sequences + spare_tokens), overlaps, cancellations)
+    limits = Limits(max_sequences, max_sequences + spare_tokens, True, caches, max_sequences * guesses)
+    drive(arrivals, num_pages, limits, overlaps, cancellations)
 
     for (_, description, after), job in zip(work, jobs, strict=True):
         expected = completions(alone(description))
@@ -173,3 +183,27 @@ def test_nan_fails_its_own_job_alone(overlaps):
     [failure] = bad.events
     assert "not finite" in failure.message
     assert completions(good) == completions(alone({"prompt": [1]}))
+
+
+def test_a_repeated_prefix_is_computed_once_and_a_changed_start_shares_nothing():
+    prefix = [at % 37 for at in range(100)]
+    prompts = [prefix, [*prefix, 1, 2], prefix[:96], [39, *prefix[1:]]]
+    jobs = [(10 * index, make_job(prompt, new=1)) for index, prompt in enumerate(prompts)]
+    _, plans = drive(jobs, 20, Limits(4, 200, caches_prefixes=True))
+    assert [(plan.chunks[0].start, len(plan.tokens)) for plan in plans] == [(0, 100), (96, 6), (64, 32), (0, 100)]
+
+
+PATTERN = {"prompt": [7 * at % 40 for at in range(80)], "new": 60}
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_guesses_save_steps_and_change_nothing(overlaps):
+    job = make_job(**PATTERN, temperature=1.0)
+    _, plans = drive([(0, job)], 8, Limits(8, 100, free_rows=8), overlaps)
+    assert len(plans) < 50
+    assert completions(job) == completions(alone(PATTERN | {"temperature": 1.0}))
+
+
+def test_nobody_guesses_under_load():
+    _, plans = drive([(0, make_job(**PATTERN)) for _ in range(5)], 40, Limits(8, 400, free_rows=8))
+    assert [len(plan.tokens) for plan in plans[1:]] == [5] * 59

@@ -55,7 +55,8 @@ class Settings(BaseModel):
     load_format: Annotated[Literal["auto", "dummy"], _AnyCase] = "auto"
     dtype: Annotated[Literal["auto", "fp32", "fp16", "bf16"], BeforeValidator(_dtype)] = "auto"
     runtime: Annotated[Literal["auto", "fused", "deepspeed"], _AnyCase] = "auto"
-    quantize: Annotated[Literal["nf4"], _AnyCase] | None = None
+    quantize: Annotated[Literal["int8", "fp8", "nf4"], _AnyCase] | None = None
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _AnyCase] = "auto"
     torch_compile: bool = False
 
     task: Annotated[Literal["generate", "answer", "summarize", "embed", "tokens"], BeforeValidator(_task)] = "generate"
@@ -76,6 +77,8 @@ class Settings(BaseModel):
     max_rolling_batch_prefill_tokens: int | None = Field(None, ge=1)
     max_model_len: int | None = Field(None, ge=2)
     max_cache_tokens: int | None = Field(None, ge=2)
+    enable_prefix_caching: bool = True
+    prompt_lookup: bool = True
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
 
     output_formatter: Annotated[Literal["json", "jsonlines", "sse"], _AnyCase] | None = None

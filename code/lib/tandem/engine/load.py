@@ -17,6 +17,8 @@ from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_FREE_ROWS = {"cuda": 16, "cpu": 6}  # up to here, a step is bound by reading the weights
+
 
 def start_engine(settings: Settings, on_failure: Callable[[str], None] | None = None) -> EngineLoop:
     """Load and warm the model. On a launcher's other ranks this serves rank 0, and exits the process with it."""
@@ -50,6 +52,7 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
 
         with lead(settings, source.folder, degree, followers) as runner:
             rank, cache_tokens = runner.rank, runner.num_pages * PAGE_SIZE
+            device = rank.placement.device.type
             if cache_tokens < context:
                 log.warning("the cache cuts the context from %d tokens to %d", context, cache_tokens)
             defaults = GenerationDefaults.parse(generation, rank.num_rows)
@@ -59,12 +62,18 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
                 time.monotonic() - started,
                 runtime,
                 degree,
-                rank.placement.device.type,
+                device,
                 rank.placement.precision,
                 cache_tokens,
             )
             yield Loaded(
                 runner,
                 Admission(vocabulary, defaults, min(context, cache_tokens), rank.num_rows),
-                Limits(rank.max_sequences, rank.max_tokens, runner.is_paged),
+                Limits(
+                    rank.max_sequences,
+                    rank.max_tokens,
+                    shares_pages=runner.is_paged,
+                    caches_prefixes=runner.is_paged and settings.enable_prefix_caching,
+                    free_rows=min(rank.max_sequences, _FREE_ROWS[device]) if settings.prompt_lookup else 0,
+                ),
             )

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tandem.engine.events import Event, Failure
 from tandem.engine.job import Admission, Job
 from tandem.engine.pool import PagePool
-from tandem.engine.scheduler import Limits, Scheduler, Step
+from tandem.engine.scheduler import Limits, Scheduler
+from tandem.engine.step import Step
 from tandem.errors import TandemError, one_line
 from tandem.runtime.plan import Runner, StepResult
 

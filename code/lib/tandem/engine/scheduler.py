@@ -1,17 +1,16 @@
 """Decides each step, on rank 0, for every rank."""
 
-import math
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tandem.engine.events import Failure
 from tandem.engine.job import Job
 from tandem.engine.pool import PagePool
 from tandem.engine.sequence import Sequence
+from tandem.engine.step import Step
 from tandem.engine.text import Vocabulary
 from tandem.kernels.pages import PAGE_SIZE, pages_for
-from tandem.runtime.plan import Chunk, Pick, Sampling, StepPlan, StepResult
+from tandem.runtime.plan import StepResult
 
 MAX_SCORED_ROWS = 256  # prompt tokens scored in a step: each needs a row of logits
 _NOT_FINITE = Failure("the model's logits are not finite; if its weights overflow fp16, try option.dtype=fp32")
@@ -22,15 +21,22 @@ class Limits:
     max_sequences: int  # in a step
     max_tokens: int  # in a step, and at least `max_sequences`
     shares_pages: bool = True
+    caches_prefixes: bool = False
+    free_rows: int = 0  # a step this small costs little more than one row, so guesses fill it. At most `max_sequences`
 
 
-class Step(NamedTuple):
-    plan: StepPlan
-    owners: list[Sequence]  # of each pick
+class _Draft:
+    """A step while it is being decided."""
+
+    def __init__(self, spare_tokens: int) -> None:
+        self.spare_tokens, self.spare_scores = spare_tokens, MAX_SCORED_ROWS
+        self.decodes: list[Sequence] = []
+        self.prefills: list[tuple[Sequence, int]] = []
+        self.copies: list[tuple[int, int]] = []
 
 
 class Scheduler:
-    """`plan` may run one step ahead of `commit`.
+    """`plan` may run one step ahead of `commit`, unless `needs_tokens`.
 
     Steps run in order on the device, so a page can be handed on as soon as the last step that uses it is planned.
     """
@@ -38,6 +44,8 @@ class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits, vocabulary: Vocabulary) -> None:
         self.pool = pool
         self.num_set_aside = 0
+        # Whether the step just planned must be committed before the next is planned.
+        self.needs_tokens = False
         self._limits, self._vocabulary = limits, vocabulary
         # Both oldest first, and all that run are older than all that wait.
         self._running: list[Sequence] = []
@@ -47,11 +55,6 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         return not self._open
-
-    @property
-    def needs_tokens(self) -> bool:
-        """Whether the next plan depends on the tokens of the step under way."""
-        return any(sequence.ngrams for sequence in self._running)
 
     def add(self, job: Job) -> None:
         prompt_log_probs: list[float] = []
@@ -82,52 +85,63 @@ class Scheduler:
         draft = _Draft(self._limits.max_tokens - len(due))
         num_running = len(self._running)
         for sequence in due:
-            if sequence.pages:  # else it has just been set aside
+            if sequence.length - sequence.num_cached == 1 and sequence.num_cached < sequence.num_writable:
+                draft.decodes.append(sequence)  # nearly every one, nearly every step
+            elif sequence.pages:  # else it has just been set aside
                 draft.spare_tokens += 1
                 self._schedule(sequence, draft)
         if len(self._running) == num_running:
             self._admit(draft)
-        return self._seal(draft) if draft.work else None
+        return self._write(draft) if draft.decodes or draft.prefills else None
 
     def commit(self, step: Step, result: StepResult) -> None:
-        for index, (sequence, pick) in enumerate(zip(step.owners, step.plan.picks, strict=True)):
-            if sequence.is_finished:  # it ended while this step was under way
-                continue
-            job, log_prob = sequence.job, result.log_probs[index]
-            if not math.isfinite(log_prob):
+        for sequence, event in step.read(result):
+            job = sequence.job
+            if event is None:
                 self.end(job, _NOT_FINITE)
-            elif pick.forced is not None:
-                sequence.prompt_log_probs.append(log_prob)
-            else:
-                event = sequence.append(result.tokens[index], log_prob, result.alternatives.get(index))
-                if event.completion:
-                    self._finish(sequence)
-                    if all(sample.is_finished for sample in self._open[job]):
-                        del self._open[job]
-                job.events.append(event)
+                continue
+            if event.completion:
+                self._finish(sequence)
+                if all(sample.is_finished for sample in self._open[job]):
+                    del self._open[job]
+            job.events.append(event)
 
-    def _admit(self, draft: "_Draft") -> None:
+    def _admit(self, draft: _Draft) -> None:
+        pool = self.pool
         while self._waiting and draft.spare_tokens and len(self._running) < self._limits.max_sequences:
             sequence = self._waiting[0]
             if not sequence.is_finished:
+                known = self._find_prefix(sequence)
+                num_new = pages_for(sequence.length) - len(known)
                 # A page to spare for each that runs, so that the newcomer is not set aside at once.
-                if pages_for(sequence.length) + len(self._running) > self.pool.num_free:
+                if num_new + sum(map(pool.is_free, known)) + len(self._running) > pool.num_free:
                     return
-                sequence.pages = tuple(self.pool.take() for _ in range(pages_for(sequence.length)))
+                pool.share(known)
+                sequence.pages = (*known, *(pool.take() for _ in range(num_new)))
+                sequence.num_cached = sequence.num_remembered = len(known) * PAGE_SIZE
                 self._running.append(sequence)
                 self._schedule(sequence, draft)
             self._waiting.popleft()
 
-    def _schedule(self, sequence: Sequence, draft: "_Draft") -> None:
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        """Never its last token, nor one to be scored: those must be computed, for their logits."""
+        if not self._limits.caches_prefixes or sequence.unscored:
+            return []
+        return self.pool.find(map(sequence.page_key, range((sequence.length - 1) // PAGE_SIZE)))
+
+    def _schedule(self, sequence: Sequence, draft: _Draft) -> None:
         count = min(sequence.length - sequence.num_cached, draft.spare_tokens)
         if sequence.unscored:
             count = min(count, max(1, draft.spare_scores))
             draft.spare_scores -= count
         if self._own_next_page(sequence, draft):
             draft.spare_tokens -= count
-            draft.work.append((sequence, count))
+            if count == 1:
+                draft.decodes.append(sequence)
+            else:
+                draft.prefills.append((sequence, count))
 
-    def _own_next_page(self, sequence: Sequence, draft: "_Draft") -> bool:
+    def _own_next_page(self, sequence: Sequence, draft: _Draft) -> bool:
         """Make the page that the sequence writes next its own. False if it had to be set aside itself."""
         index = sequence.num_cached // PAGE_SIZE
         while index == len(sequence.pages) or self.pool.is_shared(sequence.pages[index]):
@@ -139,6 +153,7 @@ class Scheduler:
                 sequence.pages = (*sequence.pages[:index], page)
             elif self._set_aside_newest() is sequence:
                 return False
+        sequence.num_writable = len(sequence.pages) * PAGE_SIZE
         return True
 
     def _set_aside_newest(self) -> Sequence:
@@ -149,46 +164,41 @@ class Scheduler:
         self.num_set_aside += 1
         return sequence
 
-    def _seal(self, draft: "_Draft") -> Step:
-        chunks: list[Chunk] = []
-        tokens: list[int] = []
-        carried: list[tuple[int, int]] = []
-        rows: list[int] = []
-        picks: list[Pick] = []
-        owners: list[Sequence] = []
-        for sequence, count in sorted(draft.work, key=lambda item: item[1] > 1):
-            start, end = sequence.num_cached, sequence.num_cached + count
-            chunks.append(Chunk(start, count, sequence.pages))
-            if start < len(sequence.tokens):
-                tokens += sequence.tokens[start:end]
-            else:
-                carried.append((len(tokens), sequence.latest_pick))
-                tokens.append(0)
-            sequence.num_cached = end
-            if sequence.unscored:
-                for position in range(sequence.unscored.start, min(end, sequence.unscored.stop)):
-                    picks.append(Pick(len(rows), Sampling(), forced=sequence.tokens[position + 1]))
-                    owners.append(sequence)
-                    rows.append(len(tokens) - end + position)
-                    sequence.unscored = sequence.unscored[1:]
-            if end == sequence.length:
-                for sample in (sequence, *self._fork(sequence)):
-                    picks.append(sample.next_pick(len(rows), len(picks)))
-                    owners.append(sample)
-                rows.append(len(tokens) - 1)
-        return Step(StepPlan(chunks, tokens, rows, picks, len(picks), carried, draft.copies), owners)
+    def _write(self, draft: _Draft) -> Step:
+        step, limits = Step(draft.copies), self._limits
+        is_quiet = not draft.prefills and not self._waiting
+        guesses_each = limits.free_rows // len(draft.decodes) - 1 if is_quiet else 0
+        self.needs_tokens = any(sequence.ngrams for sequence in self._running)
+        for sequence, count in [*((sequence, 1) for sequence in draft.decodes), *draft.prefills]:
+            guesses = sequence.guess(guesses_each) if guesses_each > 0 else None
+            is_up_to_date = sequence.length == len(sequence.tokens)
+            step.add(sequence, count)
+            if sequence.forks and sequence.num_cached == len(sequence.tokens):
+                self._fork(sequence, step)
+            if guesses and is_up_to_date:
+                step.add_guesses(sequence, guesses)
+            # A guess that came a token too late still says that the next step is worth waiting for.
+            if guesses:
+                self.needs_tokens = True
+            if limits.caches_prefixes and sequence.num_cached >= sequence.num_remembered + PAGE_SIZE:
+                self._remember(sequence)
+        return step
 
-    def _fork(self, sequence: Sequence) -> list[Sequence]:
-        """Start the job's other samples on the pages of the prompt that has just been cached."""
-        forks = sequence.forks
-        if forks:
-            sequence.forks = []
-            for fork in forks:
-                fork.pages, fork.num_cached = sequence.pages, sequence.num_cached
-                self.pool.share(fork.pages)
-            after = self._running.index(sequence) + 1
-            self._running[after:after] = forks
-        return forks
+    def _remember(self, sequence: Sequence) -> None:
+        end = min(sequence.num_cached, len(sequence.tokens)) // PAGE_SIZE
+        for index in range(sequence.num_remembered // PAGE_SIZE, end):
+            self.pool.remember(sequence.page_key(index), sequence.pages[index])
+        sequence.num_remembered = end * PAGE_SIZE
+
+    def _fork(self, sequence: Sequence, step: Step) -> None:
+        """Start the job's other samples on the pages, and the logits, of the prompt that this step completes."""
+        forks, sequence.forks, sequence.num_writable = sequence.forks, [], 0
+        for fork in forks:
+            fork.pages, fork.num_cached = sequence.pages, sequence.num_cached
+            self.pool.share(fork.pages)
+            step.add_pick(fork)
+        after = self._running.index(sequence) + 1
+        self._running[after:after] = forks
 
     def _finish(self, sequence: Sequence) -> None:
         """The queues drop it when they next meet it."""
@@ -197,13 +207,5 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.num_cached = (), 0
-
-
-class _Draft:
-    """A step while it is being filled."""
-
-    def __init__(self, spare_tokens: int) -> None:
-        self.spare_tokens, self.spare_scores = spare_tokens, MAX_SCORED_ROWS
-        self.work: list[tuple[Sequence, int]] = []
-        self.copies: list[tuple[int, int]] = []
+        sequence.pages = ()
+        sequence.num_cached = sequence.num_writable = 0

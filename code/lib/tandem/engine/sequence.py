@@ -1,12 +1,15 @@
 """One sample of a job: its tokens, its text and its place in the cache."""
 
+import hashlib
 import random
 from array import array
 
 from tandem.engine.events import Completion, Event, FinishReason, Token
 from tandem.engine.job import Job
+from tandem.engine.lookup import PromptLookup
 from tandem.engine.rules import NgramBans, StopStrings
 from tandem.engine.text import Vocabulary
+from tandem.kernels.pages import PAGE_SIZE
 from tandem.runtime.plan import Pick
 
 
@@ -22,6 +25,9 @@ class Sequence:
 
         self.pages: tuple[int, ...] = ()
         self.num_cached = 0
+        self.num_writable = 0  # up to this position, its pages are known to be its own
+        self.num_remembered = 0  # tokens whose pages the pool has been given keys for
+        self._page_keys: list[bytes] = []
         self.forks: list[Sequence] = []  # samples that will share this one's prompt, once it is cached
 
         # The first sample scores the prompt for all of them. Position p scores token p + 1.
@@ -31,22 +37,51 @@ class Sequence:
         self.ngrams = NgramBans(parameters.no_repeat_ngram_size) if parameters.no_repeat_ngram_size else None
         self._seen = array("q", set(job.prompt)) if job.sampling.repetition_penalty != 1 else None
         self._random = random.Random(f"{job.seed}/{sample}") if job.sampling.temperature else None
+        self._draws: list[float] = []  # one for each new token
+        self._lookup = PromptLookup()
         self._vocabulary, self._decoder = vocabulary, vocabulary.decoder()
         stops = parameters.stop_sequences
         self._stops = StopStrings(stops, parameters.include_stop_str_in_output) if stops else None
         self._generated: list[Token] = []
 
-    def next_pick(self, logits: int, index: int) -> Pick:
-        """Ask for the next token as pick number `index`. Each is asked for once, so a seed fixes the draws."""
-        job = self.job
-        banned = job.suppressed
-        if self.length - len(job.prompt) < job.min_new_tokens:
+    def page_key(self, index: int) -> bytes:
+        """Stands for every token up to the end of that page. A strong hash, since a collision is a wrong text."""
+        keys = self._page_keys
+        while len(keys) <= index:
+            page = array("q", self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE])
+            keys.append(hashlib.sha256((keys[-1] if keys else b"") + page.tobytes()).digest())
+        return keys[index]
+
+    def next_pick(self, logits: int, index: int, guesses: list[int] | None) -> Pick:
+        """Ask for the next token as pick number `index`. `guesses` come between the known tokens and its row's own."""
+        job, draw, seen = self.job, 0.0, self._seen
+        position, banned = self.length - len(job.prompt), job.suppressed
+        if position < job.min_new_tokens:
             banned = (*banned, *job.end_tokens)
         if self.ngrams:
             banned = (*banned, *self.ngrams.after(self.tokens))
+        if self._random:
+            if position == len(self._draws):
+                self._draws.append(self._random.random())
+            draw = self._draws[position]
+        if guesses and seen is not None:
+            seen = seen + array("q", guesses)
         self.length += 1
         self.latest_pick = index
-        return Pick(logits, job.sampling, self._random.random() if self._random else 0.0, banned, self._seen)
+        return Pick(logits, job.sampling, draw, banned, seen)
+
+    def guess(self, most: int) -> list[int]:
+        """What may follow the known tokens: no more than can be used, or than fits the page being written."""
+        if self.ngrams or not self._generated or self.length - self.num_cached > 1:
+            return []
+        room = min(most, self.max_length - self.length - 1, self.num_writable - self.length)
+        return self._lookup.guess(self.tokens)[:room]
+
+    def settle_guesses(self, num_guessed: int, num_right: int) -> None:
+        """What wrong guesses wrote to the cache lies past `num_cached`, and will be written over."""
+        self.length = len(self.tokens)
+        self.num_cached = self.length - 1
+        self._lookup.learn(num_guessed, num_right, self.length)
 
     def append(self, token: int, log_prob: float, alternatives: list[tuple[int, float]] | None) -> Event:
         """Take the picked token. The event carries a completion if it was the last."""

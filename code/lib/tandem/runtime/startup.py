@@ -23,7 +23,7 @@ from tandem.settings import Settings
 
 _STEP_TOKENS = {"cuda": 4096, "cpu": 512}  # enough to fill the device; more only delays the decodes in the step
 _GRAPH_DEVICES = ("cuda",)
-_CPU_CACHE_SHARE = 0.2  # of the machine's memory. Pages that are never used are never touched
+_CPU_CACHE_SHARE = 0.1  # of the machine's memory. Kept prefixes fill it in time
 _SAMPLER_BYTES = 40  # of scratch for each logit, when every row is sorted
 _GPU_MARGIN_BYTES = 512 * 2**20  # for the graphs' pool, and for workspaces allocated later
 

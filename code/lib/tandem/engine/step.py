@@ -1,0 +1,86 @@
+"""Writes down a step that the scheduler has decided, and reads its result back into the sequences."""
+
+import math
+from collections.abc import Iterator
+
+from tandem.engine.events import Event
+from tandem.engine.sequence import Sequence
+from tandem.runtime.plan import Chunk, Pick, Sampling, StepPlan, StepResult
+
+
+class Step:
+    """Add decodes before longer chunks."""
+
+    def __init__(self, copies: list[tuple[int, int]]) -> None:
+        self._copies = copies
+        self._chunks: list[Chunk] = []
+        self._tokens: list[int] = []
+        self._carried: list[tuple[int, int]] = []
+        self._rows: list[int] = []
+        self._picks: list[Pick] = []
+        self._owners: list[Sequence] = []  # of each pick
+        # For a pick that follows a guess: how long its sequence must have become, and its last token, for it to count.
+        self._assumptions: dict[int, tuple[int, int]] = {}
+        self._guessers: list[tuple[Sequence, int, int]] = []  # with the length before, and the number of guesses
+
+    @property
+    def plan(self) -> StepPlan:
+        picks = self._picks
+        return StepPlan(self._chunks, self._tokens, self._rows, picks, len(picks), self._carried, self._copies)
+
+    def add(self, sequence: Sequence, count: int) -> None:
+        """Cache the sequence's next `count` tokens. If they are its last, pick another."""
+        tokens, start = self._tokens, sequence.num_cached
+        end = sequence.num_cached = start + count
+        self._chunks.append(Chunk(start, count, sequence.pages))
+        if start < len(sequence.tokens):
+            tokens += sequence.tokens[start:end]
+        else:
+            self._carried.append((len(tokens), sequence.latest_pick))
+            tokens.append(0)
+        while sequence.unscored and (position := sequence.unscored.start) < end:
+            self._picks.append(Pick(len(self._rows), Sampling(), forced=sequence.tokens[position + 1]))
+            self._owners.append(sequence)
+            self._rows.append(len(tokens) - end + position)
+            sequence.unscored = sequence.unscored[1:]
+        if end == sequence.length:
+            self._rows.append(len(tokens) - 1)
+            self.add_pick(sequence)
+
+    def add_pick(self, sequence: Sequence, guesses: list[int] | None = None) -> None:
+        """From the latest row of logits."""
+        self._picks.append(sequence.next_pick(len(self._rows) - 1, len(self._picks), guesses))
+        self._owners.append(sequence)
+
+    def add_guesses(self, sequence: Sequence, guesses: list[int]) -> None:
+        """After the sequence's decode. Each guess is one more decode, so the step can still replay a graph.
+
+        Its pick uses the draw that it would have had later, and counts only if the guess was what was picked before
+        it. So guessing changes how soon tokens come, and never which.
+        """
+        self._guessers.append((sequence, len(sequence.tokens), len(guesses)))
+        for index, guess in enumerate(guesses):
+            self._assumptions[len(self._picks)] = (sequence.length, guess)
+            self._chunks.append(Chunk(sequence.length - 1, 1, sequence.pages))
+            self._rows.append(len(self._tokens))
+            self._tokens.append(guess)
+            self.add_pick(sequence, guesses[:index])
+
+    def read(self, result: StepResult) -> Iterator[tuple[Sequence, Event | None]]:
+        """Each new token's event; or None, where the logits were not finite."""
+        assumptions, alternatives = self._assumptions, result.alternatives
+        outcomes = zip(self._owners, self._picks, result.tokens, result.log_probs, strict=True)
+        for index, (sequence, pick, token, log_prob) in enumerate(outcomes):
+            if sequence.is_finished:  # it ended while this step was under way
+                continue
+            if index in assumptions and assumptions[index] != (len(sequence.tokens), sequence.tokens[-1]):
+                continue
+            if not math.isfinite(log_prob):
+                yield sequence, None
+            elif pick.forced is not None:
+                sequence.prompt_log_probs.append(log_prob)
+            else:
+                yield sequence, sequence.append(token, log_prob, alternatives.get(index))
+        for sequence, length, num_guessed in self._guessers:
+            if not sequence.is_finished:
+                sequence.settle_guesses(num_guessed, len(sequence.tokens) - length - 1)

@@ -57,6 +57,12 @@ def read(folder: Path) -> dict[str, str]:
         raise TandemError(f"cannot read {path}: {error.strerror}") from None
 
 
+def write(properties: Mapping[str, str]) -> bytes:
+    """Sorted `key=value` lines in ASCII, which Java reads as exactly these values."""
+    lines = (f"{_escape(key, ' =:#!')}={_escape(value, '')}\n" for key, value in sorted(properties.items()))
+    return "".join(lines).encode("ascii")
+
+
 def with_environment(properties: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
     """Add `OPTION_*` variables and `TENSOR_PARALLEL_DEGREE`. The file beats both."""
     merged = dict(properties)
@@ -119,6 +125,17 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
             joined = ""
     if joined:
         yield first, joined
+
+
+def _escape(text: str, special: str) -> str:
+    def replace(index: int, character: str) -> str:
+        if character in special or character == "\\" or (index, character) == (0, " "):
+            return "\\" + character
+        if " " <= character <= "~":
+            return character
+        return "\\u" + character.encode("utf-16-be", "surrogatepass").hex(" ", 2).replace(" ", "\\u")
+
+    return "".join(replace(*pair) for pair in enumerate(text))
 
 
 def _unescape(text: str, line: int) -> str:

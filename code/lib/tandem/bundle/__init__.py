@@ -1,1 +1,1 @@
-"""Bundles on disk."""
+"""Bundles on disk: making, checking and packaging them."""

@@ -26,6 +26,8 @@ def default_bundle() -> Path:
 class Bundle:
     folder: Path
     properties: dict[str, str]  # the file's, over the environment's and under the flags'
+    shipped: dict[str, str]  # without the environment's, which belong to this machine
+    flagged: frozenset[str]  # the keys that flags set
 
     @classmethod
     def open(cls, folder: Path | None, model: str | None, degree: str | None, pairs: Iterable[str]) -> Self:
@@ -36,8 +38,10 @@ class Bundle:
                 f"{folder} is not a bundle: it has no {FILE_NAME}. To serve a model's folder, use --model;"
                 " to make a bundle, `tandem init`"
             )
-        merged = properties.with_environment(properties.read(folder), os.environ)
-        return cls(folder.resolve(), properties.with_flags(merged, model, degree, pairs))
+        written, pairs = properties.read(folder), list(pairs)
+        merged = properties.with_flags(properties.with_environment(written, os.environ), model, degree, pairs)
+        flagged = properties.with_flags(dict.fromkeys(written, ""), model, degree, pairs)
+        return cls(folder.resolve(), merged, properties.with_flags(written, model, degree, pairs), frozenset(flagged))
 
     @property
     def options(self) -> dict[str, str]:

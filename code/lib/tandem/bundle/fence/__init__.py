@@ -1,0 +1,1 @@
+"""Put on the path of a check's processes, and imported by nothing."""

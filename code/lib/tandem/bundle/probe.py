@@ -1,0 +1,36 @@
+"""The process in which a check boots a package and sends it one request.
+
+Standard input has the folder, the options, the workers' environment and the prompt, as JSON. A fault goes to
+standard output, and the workers' log to standard error.
+"""
+
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+
+from tandem.errors import TandemError, quote
+from tandem.hosts.local.frontend import Frontend
+from tandem.schemas.call import JSON
+
+
+async def _ask(frontend: Frontend, prompt: str) -> None:
+    body = json.dumps({"inputs": prompt, "parameters": {"max_new_tokens": 4}, "stream": False})
+    async with frontend.running():
+        ticket = frontend.submit(body.encode(), {"Content-Type": JSON})
+        text = b"".join([chunk async for chunk in ticket.chunks()]).decode(errors="replace")
+    if ticket.status != 200 or text.startswith('{"code":'):  # a dynamic batch's errors have status 200
+        advice = ". If the hooks need another prompt, give it with --prompt" if ticket.status == 400 else ""
+        raise TandemError(f"the prompt {quote(prompt)} was answered with {ticket.status}: {text}{advice}")
+
+
+if __name__ == "__main__":
+    folder, options, environment, prompt = json.load(sys.stdin)
+    os.environ.clear()
+    os.environ.update(environment)
+    try:
+        asyncio.run(_ask(Frontend(Path(folder), options), prompt))
+    except TandemError as error:
+        print(error)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""SageMaker: planning a deployment, applying it, and working with the endpoint."""

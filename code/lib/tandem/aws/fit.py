@@ -1,0 +1,148 @@
+"""Whether a model fits an instance, by arithmetic on its configuration. It mirrors `runtime/startup.py`."""
+
+import math
+from dataclasses import dataclass
+
+from tandem.aws.instances import USUAL, Instance
+from tandem.bundle.shape import Shape
+from tandem.errors import TandemError
+from tandem.settings import Settings
+
+GIB = 2**30
+FUSED = ("gptj", "gpt_neox")
+SHARDABLE = ("gemma", "gptj", "llama", "mistral", "qwen2", "qwen3")  # by the deepspeed runtime
+_RESERVED_BYTES = GIB  # CUDA's context, and the engine's margin
+_SAMPLER_BYTES = 40 * 256  # for each token id
+_STEP_TOKENS = 4096
+_USUAL_REQUEST_TOKENS = 256
+_MOST_REQUESTS = 256
+
+
+@dataclass(frozen=True)
+class Fit:
+    shape: Shape
+    settings: Settings
+    instance: Instance
+    degree: int
+
+    @property
+    def dtype(self) -> str:
+        return "fp16" if self.settings.dtype == "auto" else self.settings.dtype
+
+    @property
+    def context(self) -> int:
+        return self.settings.max_model_len or self.shape.num_positions
+
+    @property
+    def replicas(self) -> int:
+        return self.instance.num_gpus // self.degree
+
+    @property
+    def weight_bytes(self) -> int:
+        """On each GPU, which has the whole embedding."""
+        shape = self.shape
+        if self._is_fused:
+            count = (shape.block_parameters + shape.table_parameters) // self.degree + shape.table_parameters
+        else:
+            count = shape.block_parameters // self.degree + shape.num_parameters - shape.block_parameters
+        return count * self._value_bytes
+
+    @property
+    def cache_tokens(self) -> int:
+        shape = self.shape
+        step_tokens = self.settings.max_rolling_batch_prefill_tokens or _STEP_TOKENS
+        activations = step_tokens * (4 * shape.width + (4 * shape.width + 2 * shape.mlp_width) // self.degree)
+        scratch = activations * self._value_bytes + _SAMPLER_BYTES * shape.num_rows
+        usable = int(self.instance.gpu.memory_mib * 2**20 * self.settings.gpu_memory_utilization)
+        per_token = 2 * shape.num_layers * math.ceil(shape.num_kv_heads / self.degree) * shape.head_dim
+        return max(0, usable - self.weight_bytes - scratch - _RESERVED_BYTES) // (per_token * self._value_bytes)
+
+    @property
+    def batch_size(self) -> int:
+        """As many requests of a usual length as the cache holds. More would only set each other aside."""
+        tokens = self.settings.max_cache_tokens or self.cache_tokens
+        return max(1, min(_MOST_REQUESTS, tokens // min(self.context, _USUAL_REQUEST_TOKENS)))
+
+    @property
+    def tokens_per_s(self) -> float:
+        """The most for one request: each token reads every weight but the embedding once."""
+        read_bytes = (self.shape.block_parameters + self.shape.table_parameters) * self._value_bytes
+        return self.degree * self.instance.gpu.bandwidth_gb_s * 1e9 / read_bytes
+
+    @property
+    def obstacle(self) -> str | None:
+        shape, gpu, degree = self.shape, self.instance.gpu, self.degree
+        if degree > 1 and not self._is_fused and shape.kind not in SHARDABLE:
+            return f"{shape.kind} runs on one GPU only"
+        if degree > shape.num_heads or (self._is_fused and shape.num_heads % degree):
+            return f"{shape.num_heads} heads cannot be shared among {degree} GPUs"
+        if degree > self.instance.num_gpus:
+            return f"degree {degree} needs as many GPUs, and it has {self.instance.num_gpus}"
+        if self.dtype == "bf16" and not gpu.has_bf16:
+            return f"the {gpu.name} has no bf16"
+        if self.cache_tokens < (needed := self.settings.max_cache_tokens or self.context):
+            weights = f"{self.weight_bytes / GIB:.1f} GiB of {self.dtype} weights"
+            return f"{weights} on a {gpu.memory_mib / 1024:.1f} GiB {gpu.name} leave no room to cache {needed} tokens"
+        loaded_gib = degree * shape.num_parameters * self._value_bytes / GIB
+        if not self._is_fused and loaded_gib > 0.9 * self.instance.memory_gib:
+            return f"loading takes {loaded_gib:.0f} GiB of memory, and it has {self.instance.memory_gib}"
+        return None
+
+    def row(self) -> dict[str, object]:
+        """What `tandem plan` shows."""
+        instance, fits = self.instance, not self.obstacle
+        tokens = self.settings.max_cache_tokens or self.cache_tokens
+        return {
+            "instance_type": instance.name,
+            "gpus": f"{instance.num_gpus} x {instance.gpu.name}",
+            "dtype": self.dtype,
+            "degree": self.degree,
+            "full_requests": self.replicas * (tokens // self.context) if fits else None,
+            "tokens_per_s": round(self.tokens_per_s) if fits else None,
+            "usd_per_hour": instance.usd_per_hour,
+            "obstacle": self.obstacle,
+        }
+
+    @property
+    def _is_fused(self) -> bool:
+        return self.shape.kind in FUSED and self.settings.runtime != "deepspeed"
+
+    @property
+    def _value_bytes(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
+
+
+def best_fit(shape: Shape, settings: Settings, instance: Instance) -> Fit:
+    """At the degree that the settings ask for; else at the highest that works, which is the quickest."""
+    asked = settings.tensor_parallel_degree
+    dividing = [n for n in range(instance.num_gpus, 0, -1) if instance.num_gpus % n == 0]
+    degrees = dividing if asked is None else [instance.num_gpus if asked == "max" else asked]
+    fits = [Fit(shape, settings, instance, degree) for degree in degrees]
+    return next((fit for fit in fits if not fit.obstacle), fits[0])
+
+
+def require_fit(shape: Shape, settings: Settings, instance: Instance) -> Fit:
+    fit = best_fit(shape, settings, instance)
+    if not fit.obstacle:
+        return fit
+    raise TandemError(f"the model does not fit {instance.name}: {fit.obstacle}. {_nearest(fit)}")
+
+
+def _nearest(fit: Fit) -> str:
+    def works(instance: Instance, **changes: object) -> Fit | None:
+        other = best_fit(fit.shape, fit.settings.model_copy(update=changes), instance)
+        return None if other.obstacle else other
+
+    choices = []
+    for degree in sorted(range(1, fit.instance.num_gpus + 1), key=lambda n: (abs(n - fit.degree), -n)):
+        if works(fit.instance, tensor_parallel_degree=degree):
+            return f"Use --tensor-parallel {degree}"
+    if works(fit.instance, dtype="fp16"):
+        choices.append("-o option.dtype=fp16")
+    by_price = sorted(USUAL, key=lambda each: (each.usd_per_hour or math.inf, each.num_gpus * each.gpu.memory_mib))
+    same = next(filter(None, map(works, by_price)), None)
+    if same:
+        choices.append(f"--instance-type {same.instance.name}")
+    elif other := next(filter(None, (works(each, tensor_parallel_degree=None) for each in by_price)), None):
+        choices.append(f"--instance-type {other.instance.name} --tensor-parallel {other.degree}")
+    return f"Use {', or '.join(choices)}" if choices else "No instance type fits it: lower option.max_model_len"

@@ -1,0 +1,60 @@
+"""Which image runs in a region, and which machine image has the driver for it."""
+
+import re
+
+from tandem.bundle.image import TAG
+from tandem.errors import TandemError, quote
+
+_USUAL_REGIONS = """ap-northeast-1 ap-northeast-2 ap-south-1 ap-southeast-1 ap-southeast-2 ca-central-1 eu-central-1
+eu-north-1 eu-west-1 eu-west-2 eu-west-3 sa-east-1 us-east-1 us-east-2 us-west-1 us-west-2"""
+# AWS publishes its images from these accounts.
+ACCOUNTS = dict.fromkeys(_USUAL_REGIONS.split(), "763104351884") | {
+    "af-south-1": "626614931356",
+    "ap-east-1": "871362719292",
+    "ap-northeast-3": "364406365360",
+    "ap-south-2": "772153158452",
+    "ap-southeast-3": "907027046896",
+    "ap-southeast-4": "457447274322",
+    "ap-southeast-5": "550225433462",
+    "ap-southeast-7": "590183813437",
+    "ca-west-1": "204538143572",
+    "cn-north-1": "727897471807",
+    "cn-northwest-1": "727897471807",
+    "eu-central-2": "380420809688",
+    "eu-south-1": "692866216735",
+    "eu-south-2": "503227376785",
+    "il-central-1": "780543022126",
+    "me-central-1": "914824155844",
+    "me-south-1": "217643126080",
+    "mx-central-1": "637423239942",
+    "us-gov-east-1": "446045086412",
+    "us-gov-west-1": "442386744353",
+}
+_ECR = re.compile(r"\d{12}\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.")
+_OLDEST_LMI = 18
+
+
+def image_uri(image: str | None, region: str) -> str:
+    """`image` is an address, or a tag of AWS's LMI image."""
+    image = image or TAG
+    if "deepspeed0" in image or ((lmi := re.search(r"-lmi(\d+)\.", image)) and int(lmi[1]) < _OLDEST_LMI):
+        raise TandemError(f"--image {quote(image)} is older than LMI {_OLDEST_LMI}, and cannot start code/model.py")
+    if "/" in image:
+        if (found := _ECR.match(image)) and found[1] != region:
+            raise TandemError(f"--image is in {found[1]}, and SageMaker pulls only from its own region, {region}")
+        return image
+    if region not in ACCOUNTS:
+        raise TandemError(f"Tandem knows no LMI image in {quote(region)}: give its address with --image")
+    return f"{ACCOUNTS[region]}.dkr.ecr.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}/djl-inference:{image}"
+
+
+def is_in_ecr(uri: str) -> bool:
+    return bool(_ECR.match(uri))
+
+
+def ami_for(uri: str) -> str:
+    """A driver older than the image's CUDA ends the container without a log. A tag that names no CUDA is LMI's."""
+    found = re.search(r"[-:]cu(\d{3})\b", uri)
+    if not found or int(found[1]) >= 130:
+        return "al2023-ami-sagemaker-inference-gpu-4-1"
+    return "al2-ami-sagemaker-inference-gpu-3-1" if int(found[1]) > 122 else "al2-ami-sagemaker-inference-gpu-2-1"

@@ -1,0 +1,41 @@
+"""An endpoint's container log."""
+
+from collections import deque
+from collections.abc import Collection, Iterator
+
+from tandem.aws.cloud import Cloud
+from tandem.bundle.secrets import printable
+
+_LATE_MS = 30_000  # another instance's lines can arrive after newer ones
+_KEPT_LINES = 30
+
+
+def group_of(endpoint: str) -> str:
+    return f"/aws/sagemaker/Endpoints/{endpoint}"
+
+
+def streams_of(cloud: Cloud, endpoint: str) -> set[str]:
+    streams = cloud.each("logs", "DescribeLogStreams", "logStreams", logGroupName=group_of(endpoint))
+    return {stream["logStreamName"] for stream in streams}
+
+
+class Tail:
+    def __init__(self, cloud: Cloud, endpoint: str, since_s: float, ignored_streams: Collection[str] = ()) -> None:
+        self._cloud, self._group, self._ignored = cloud, group_of(endpoint), ignored_streams
+        self._start_ms = max(0, int(since_s * 1000))
+        self._seen: dict[tuple[str, str], int] = {}
+        self.last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+
+    def news(self) -> Iterator[str]:
+        """Each line once, safe to print."""
+        events = self._cloud.each(
+            "logs", "FilterLogEvents", "events", logGroupName=self._group, startTime=self._start_ms
+        )
+        for event in events:
+            key = (event["logStreamName"], event["eventId"])
+            if key not in self._seen and key[0] not in self._ignored:
+                self.last_lines.append(printable(event["message"].rstrip()))
+                yield self.last_lines[-1]
+            self._seen[key] = event["timestamp"]
+        self._start_ms = max(self._start_ms, max(self._seen.values(), default=0) - _LATE_MS)
+        self._seen = {key: when for key, when in self._seen.items() if when >= self._start_ms}

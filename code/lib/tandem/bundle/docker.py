@@ -27,7 +27,7 @@ def run_container(draft: Draft, model: Model | None, image: str, host: str, port
     has_gpus = draft.settings.device != "cpu" and _has_gpus()
     if not has_gpus:
         log.info("With no GPU, the container runs engine=Python: DJL's MPI engine refuses to start without one.")
-        draft = draft.changed({"engine": "Python", "option.mpi_mode": ""})
+        draft = draft.changed({"engine": "Python", "option.mpi_mode": None})
     contents = draft.with_dependencies().finish(model)
     # Weights are mounted where they lie, each over an empty file, and not copied.
     weights = {name: file.path for name in (model.tensors() if model else ()) if (file := contents[name]).path}

@@ -40,8 +40,9 @@ class Bundle:
             )
         written, pairs = properties.read(folder), list(pairs)
         merged = properties.with_flags(properties.with_environment(written, os.environ), model, degree, pairs)
-        flagged = properties.with_flags(dict.fromkeys(written, ""), model, degree, pairs)
-        return cls(folder.resolve(), merged, properties.with_flags(written, model, degree, pairs), frozenset(flagged))
+        marked = properties.with_flags(dict.fromkeys(written, "\0"), model, degree, pairs)  # no argument holds a NUL
+        flagged = frozenset(key for key, value in marked.items() if value != "\0")
+        return cls(folder.resolve(), merged, properties.with_flags(written, model, degree, pairs), flagged)
 
     @property
     def options(self) -> dict[str, str]:

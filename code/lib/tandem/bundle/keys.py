@@ -30,9 +30,6 @@ _WORDS = {
     "option.rolling_batch": ("custom", "disable"),
     "option.tensor_parallel_degree": ("max",),
 }
-# Where a # or a quotation mark may be meant.
-_FREE_TEXT = {name for name, field in Settings.model_fields.items() if field.annotation in (str, str | None)}
-_FREE_TEXT -= {"model_id", "revision", "rolling_batch"}
 # Unset, one restart fails /ping for good.
 _DEFAULTS = {"option.retry_threshold": "10"}
 
@@ -85,7 +82,7 @@ def _clean(key: str, value: str) -> str:
             raise TandemError(f"{quote(key)} is not a setting: did you mean {meant}?")
         return value
     name = key.removeprefix("option.")
-    if name not in _FREE_TEXT:
+    if not properties.is_text(key):
         if re.search(r"\s#", value):
             raise TandemError(f"{key}: Java takes a comment after a value as part of it (got {quote(value)})")
         if re.fullmatch("[\"'\u201c\u2018].*[\"'\u201d\u2019]", value):
@@ -114,9 +111,7 @@ def _conflicts(values: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     rolling = values.get("option.rolling_batch", "")
     is_dynamic = int(values.get("batch_size", values.get("max_dynamic_batch_size", "1"))) > 1
     if rolling not in _WORDS["option.rolling_batch"] and (rolling or not is_dynamic):
-        fault = (
-            "should be custom or disable. Unset or auto, LMI picks a mode for vLLM; anything else, even false, is on"
-        )
+        fault = "should be custom or disable. With none or auto LMI picks a mode for vLLM, and even false means on"
         yield "option.rolling_batch", f"option.rolling_batch: {fault} (got {quote(rolling)})"
     if is_dynamic and rolling == "custom":
         yield "batch_size", "batch_size above 1 makes LMI turn option.rolling_batch off: remove one of them"

@@ -1,6 +1,7 @@
 """From a bundle to a package's contents: review it, choose its files, and add what the image lacks."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -53,9 +54,10 @@ class Draft:
     def settings(self) -> Settings:
         return Settings.from_options({**properties.as_options(self.properties), "model_dir": self.folder})
 
-    def changed(self, values: dict[str, str]) -> Self:
-        """An empty value removes its key."""
-        return replace(self, properties={key: value for key, value in (self.properties | values).items() if value})
+    def changed(self, values: Mapping[str, str | None]) -> Self:
+        """None removes a key."""
+        merged = {**self.properties, **values}
+        return replace(self, properties={key: value for key, value in merged.items() if value is not None})
 
     def with_dependencies(self) -> Self:
         """They go in code/lib, and the requirements file goes, so that DJL never runs pip."""
@@ -78,7 +80,7 @@ class Draft:
         small = model.small_files()
         if clashes := sorted(small.keys() & self.files.keys()):
             raise TandemError(f"the bundle and the model both have {clashes[0]}: move the bundle's into code/")
-        code = self.changed({"option.model_id": "", "option.revision": ""}).code()
+        code = self.changed({"option.model_id": None, "option.revision": None}).code()
         return with_manifest(code | small | model.tensors())
 
 

@@ -14,9 +14,11 @@ __all__ = [
     "Token",
     "handle",
     "run_once",
+    "sagemaker_model",
 ]
 
 if TYPE_CHECKING:
+    from tandem.aws.sdk import sagemaker_model
     from tandem.engine.events import Completion, Token
     from tandem.engine.request import Parameters, Request
     from tandem.errors import BadRequest, TandemError
@@ -35,6 +37,7 @@ else:
         "Token": "engine.events",
         "handle": "hosts.handler",
         "run_once": "hosts.script",
+        "sagemaker_model": "aws.sdk",
     }
 
     def __getattr__(name: str) -> object:

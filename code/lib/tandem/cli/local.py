@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tandem.bundle.folder import Bundle
+from tandem.cli.docker import serve_in_docker
 from tandem.cli.flags import FOLDER, with_bundle
 
 
@@ -13,12 +14,17 @@ from tandem.cli.flags import FOLDER, with_bundle
 @click.argument("bundle", type=FOLDER, required=False)
 @click.option("--host", default="127.0.0.1", help="The address to listen on. There is no authentication.")
 @click.option("--port", default=8080, type=click.IntRange(0, 65535), help="0 takes any free port.")
+@click.option("--docker", is_flag=True, help="Run it in the real LMI image.")
+@click.option("--image", metavar="URI", help="Another image to run it in. Implies --docker.")
 @with_bundle
-def serve(bundle: Bundle, host: str, port: int) -> None:
+def serve(bundle: Bundle, host: str, port: int, docker: bool, image: str | None) -> None:
     """Serve a bundle over HTTP, as DJL does.
 
     BUNDLE defaults to the current folder if that is one, and else to the built-in bundle.
     """
+    if docker or image:
+        sys.exit(serve_in_docker(bundle, image, host, port))
+
     import asyncio
 
     from tandem.hosts.local import server

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tandem import __version__
-from tandem.cli import bundles, local
+from tandem.cli import bundles, deploy, endpoints, local
 from tandem.errors import TandemError
 
 
@@ -23,10 +23,14 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(__version__, prog_name="tandem")
 def main() -> None:
-    """Serve GPT-J, on a laptop or under DJL Serving."""
+    """Serve GPT-J, on a laptop, under DJL Serving or on SageMaker."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tandem").setLevel(logging.INFO)
 
 
 for command in (local.serve, local.generate, bundles.init):
+    main.add_command(command)
+for command in (bundles.check, bundles.package, deploy.plan, deploy.deploy):
+    main.add_command(command)
+for command in (endpoints.invoke, endpoints.status, endpoints.logs, endpoints.delete):
     main.add_command(command)

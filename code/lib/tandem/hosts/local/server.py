@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from tandem.engine.events import Failure
 from tandem.errors import TandemError, quote
+from tandem.hosts.local import sagemaker
 from tandem.hosts.local.frontend import Frontend
 from tandem.schemas.call import JSON, error_body
 
@@ -26,6 +27,7 @@ async def serve(frontend: Frontend, host: str, port: int, on_ready: Callable[[st
     app.add_routes(
         [web.get("/ping", _ping), web.post("/invocations", _invoke), web.post("/predictions/{name}", _invoke)]
     )
+    app.add_routes(sagemaker.routes(frontend, _properties))
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_S)
     await runner.setup()
     try:

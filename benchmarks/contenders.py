@@ -41,15 +41,15 @@ def tandem(folder, **options):
     def run(coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
-    async def ask(prompt, count):
-        parameters = {"max_new_tokens": count, "ignore_eos": True, "details": True}
+    async def ask(prompt, count, sampling):
+        parameters = {"max_new_tokens": count, "ignore_eos": True, "details": True, **sampling}
         ticket = frontend.submit(json.dumps({"inputs": prompt, "parameters": parameters}).encode(), {})
         answer = json.loads(b"".join([chunk async for chunk in ticket.chunks()]))
         assert answer.get("details", {}).get("generated_tokens") == count, answer
         return answer["generated_text"]
 
-    async def ask_all(prompts, count):
-        return await asyncio.gather(*(ask(prompt, count) for prompt in prompts))
+    async def ask_all(prompts, count, sampling):
+        return await asyncio.gather(*(ask(prompt, count, sampling) for prompt in prompts))
 
     started, stop = threading.Event(), asyncio.Event()
 
@@ -63,7 +63,7 @@ def tandem(folder, **options):
         if running.done():
             running.result()
     try:
-        yield lambda prompts, count: run(ask_all(prompts, count))
+        yield lambda prompts, count, **sampling: run(ask_all(prompts, count, sampling))
     finally:
         loop.call_soon_threadsafe(stop.set)
         running.result()
@@ -72,13 +72,14 @@ def tandem(folder, **options):
 
 @contextlib.contextmanager
 def transformers(folder, device="cpu"):
-    """On a CPU in float32, its fastest type there. On a GPU in fp16, with random weights."""
+    """On a CPU in float32, its fastest type there, and on a GPU in fp16. A folder with no weights gets random ones."""
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    if device == "cpu":
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    if any(folder.glob("*.safetensors")):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).eval()
     else:
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(GPTJConfig.from_pretrained(folder), dtype=torch.float16).eval()
+            model = AutoModelForCausalLM.from_config(GPTJConfig.from_pretrained(folder), dtype=dtype).eval()
     model.generation_config.eos_token_id = None
 
     @torch.inference_mode()

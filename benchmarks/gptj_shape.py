@@ -10,9 +10,9 @@ from transformers import GPTJConfig, PreTrainedTokenizerFast
 from tandem.models.families import GptJ
 
 
-def write_shape(folder):
+def write_shape(folder, **changes):
     """Each token is a space and four letters."""
-    config = GPTJConfig(tie_word_embeddings=False)
+    config = GPTJConfig(tie_word_embeddings=False, **changes)
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     tokenizer = Tokenizer(models.WordLevel(dict(zip(words, range(config.vocab_size), strict=False)), "Ġaaaa"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from support.batches import dense_attention, relative_error, scattered
-from tandem.kernels import attention, block
-from tandem.kernels.cache import LayerCache
+from support.batches import as_fp8, blank_copy, dense_attention, relative_error, scattered
+from tandem.kernels import attention, block, quantized
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 # The interpreter has no bfloat16.
@@ -56,7 +55,47 @@ def test_split(device, dtype, dim, rotary, mlp, gelu):
     turns = torch.stack([angles.cos(), angles.sin()], -1)
     results = []
     for function in (block.split, block.split_torch):
-        pages, mixed = LayerCache(*(each.nan_to_num() for each in cache)), fused.new_zeros(6, 16 + mlp)
-        results.append([function(fused.clone(), turns, pages, batch, gelu, mixed[:, 16:]), *pages, mixed])
+        pages, mixed = blank_copy(cache), fused.new_zeros(6, 16 + mlp)
+        results.append([function(fused.clone(), turns, pages, batch, gelu, mixed[:, 16:]), *pages[:2], mixed])
     for ours, twin in zip(*results, strict=True):
         assert relative_error(ours, twin) < TOLERANCE[dtype]
+
+
+def skip_without_fp8(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+
+
+def test_an_fp8_cache_is_written_and_read_as_its_twin_does(device):
+    skip_without_fp8(device)
+    batch, cache = scattered([(45, 1), (30, 5)], 2, 64, torch.float16, device)
+    cache, fused = as_fp8(cache), torch.randn(6, 6 * 64 + 32, dtype=torch.float16, device=device)
+    fused[0, 130] = fused[0, 300] = 1000  # beyond fp8
+    turns, written = torch.rand(6, 4, 2, device=device), [blank_copy(cache), blank_copy(cache)]
+    for split, pages in zip((block.split, block.split_torch), written, strict=True):
+        query = split(fused.clone(), turns, pages, batch, "tanh", fused.new_empty(6, 32))
+    for ours, twin in zip(*(each[:2] for each in written), strict=True):  # the twin rounds to fp16 on the way
+        assert (ours.float() != twin.float()).sum() < 0.02 * twin.float().count_nonzero()
+        assert ours.float().max() == 448
+
+    ours = torch.empty_like(query, memory_format=torch.contiguous_format)
+    attention.attend(query, cache, batch, 0.1, ours)
+    assert relative_error(ours, dense_attention(query, cache, batch, 0.1)) < TOLERANCE[torch.float16]
+
+
+@pytest.mark.parametrize("weights", [torch.int8, quantized.FP8])
+@pytest.mark.parametrize("num_rows", [2, 20, 70])
+def test_eight_bit_products(device, weights, num_rows):
+    if weights == quantized.FP8:
+        skip_without_fp8(device)
+    weight, x = torch.randn(80, 1200, device=device), 30 * torch.randn(num_rows, 1200, device=device).half()
+    x[0, 5] = torch.nan
+    layer = quantized.Quantized(*quantized.quantize_rows(weight, weights), torch.randn(80, device=device))
+    ours, twin = (x.new_zeros(num_rows, 96) for _ in range(2))
+    quantized.multiply(x, layer, ours[:, 16:])
+    quantized.multiply_torch(x, layer, twin[:, 16:])
+    assert ours[0, 16:].isnan().all() and not ours[:, :16].any()
+    assert relative_error(ours[1:], twin[1:]) < 5e-3
+    assert relative_error(ours[1:, 16:], x[1:].float() @ weight.T + layer.bias) < (
+        0.012 if weights == torch.int8 else 0.05
+    )

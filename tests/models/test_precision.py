@@ -5,8 +5,9 @@ import torch
 
 from support.engines import open_engine
 from support.oracle import oracle_for
-from support.small_gptj import small_gptj
+from support.quality import measure
 from support.tiny import CORPUS
+from tandem.kernels import native
 
 
 def score(model, text, **settings):
@@ -29,6 +30,29 @@ def test_log_probabilities(tiny, runtime, dtype, tolerance):
 
 
 @pytest.mark.hub
-def test_the_default_precision_keeps_a_trained_models_perplexity():
-    ours, theirs = score(small_gptj(), CORPUS, dtype="auto")
-    assert (theirs.mean() - ours.mean()).exp() == pytest.approx(1, abs=0.03)
+@pytest.mark.parametrize(
+    ("settings", "worst_ratio", "least_agreement"),
+    [
+        ({}, 1.02, 0.95),
+        ({"quantize": "int8"}, 1.05, 0.90),
+        ({"quantize": "fp8"}, 1.10, 0.85),
+        ({"kv_cache_dtype": "fp8"}, 1.10, 0.85),
+        pytest.param({"quantize": "int8", "degree": 2}, 1.05, 0.90, marks=pytest.mark.slow),
+        pytest.param({"quantize": "fp8", "degree": 2}, 1.10, 0.85, marks=pytest.mark.slow),
+        pytest.param({"kv_cache_dtype": "fp8", "degree": 2}, 1.10, 0.85, marks=pytest.mark.slow),
+        pytest.param({"quantize": "int8", "runtime": "deepspeed"}, 1.05, 0.90, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_quality_gate(settings, worst_ratio, least_agreement):
+    results = measure(**settings)
+    assert all(ratio < worst_ratio and agreement >= least_agreement for ratio, agreement in results), results
+    assert not settings or min(agreement for _, agreement in results) < 0.995, "nothing was quantised"
+
+
+@pytest.mark.hub
+def test_the_gpus_int8_scheme_passes_the_gate_too(monkeypatch):
+    """It has one scale an output, where the CPU's kernel has several. Its twin also serves a CPU with no compiler."""
+    monkeypatch.setattr(native, "library", lambda: None)
+    results = measure(quantize="int8")
+    assert all(ratio < 1.05 and agreement >= 0.9 for ratio, agreement in results), results

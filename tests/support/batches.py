@@ -3,7 +3,7 @@
 import torch
 
 from tandem.kernels.batch import PackedBatch, upload
-from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.kernels.cache import CacheShape, LayerCache, PagedCache
 from tandem.kernels.pages import PAGE_SIZE, pages_for
 
 
@@ -12,7 +12,7 @@ def scattered(spans, key_heads, dim, dtype, device):
     counts = [pages_for(old + new) for old, new in spans]
     tables = [tuple(pages.tolist()) for pages in torch.randperm(sum(counts)).split(counts)]
     [cache] = PagedCache(CacheShape(1, key_heads, dim, dtype), sum(counts), device).layers
-    for pages in cache:
+    for pages in cache[:2]:
         pages.fill_(torch.nan)
         for table, span in zip(tables, spans, strict=True):
             for index, page in enumerate(table):
@@ -22,6 +22,15 @@ def scattered(spans, key_heads, dim, dtype, device):
     return packed.view(upload(packed.array, device)), cache
 
 
+def as_fp8(cache):
+    centre = torch.randn(cache.keys.shape[1::2], device=cache.keys.device)
+    return LayerCache(*(pages.to(torch.float8_e4m3fn) for pages in cache[:2]), centre)
+
+
+def blank_copy(cache):
+    return LayerCache(torch.zeros_like(cache.keys), torch.zeros_like(cache.values), cache.centre)
+
+
 def dense_attention(query, cache, batch, scale):
     """The definition, in float64."""
     results, row = [], 0
@@ -29,7 +38,7 @@ def dense_attention(query, cache, batch, scale):
         group = query.shape[1] // cache.keys.shape[1]
         keys, values = (
             pages[list(table)].double().transpose(0, 1).flatten(1, 2)[:, : start + length].repeat_interleave(group, 0)
-            for pages in cache
+            for pages in cache[:2]
         )
         scores = query[row : row + length].double().transpose(0, 1) @ keys.mT * scale
         future = torch.ones_like(scores[0], dtype=torch.bool).triu(start + 1)

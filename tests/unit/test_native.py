@@ -7,10 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.batches import dense_attention, relative_error, scattered
+from support.batches import blank_copy, dense_attention, relative_error, scattered
 from support.engines import open_engine
 from tandem.kernels import attention, block, native
-from tandem.kernels.cache import LayerCache
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86")
 CPU = torch.device("cpu")
@@ -74,8 +73,8 @@ def test_split_matches_its_twin(kernels):
     fused, angles = torch.randn(6, 6 * 24 + 75), 9 * torch.rand(6, 4)
     turns, results = torch.stack([angles.cos(), angles.sin()], -1), []
     for split in (block.split, block.split_torch):
-        pages, mixed = LayerCache(*(each.nan_to_num() for each in cache)), torch.zeros(6, 16 + 75)
-        results.append([split(fused.clone(), turns, pages, batch, "tanh", mixed[:, 16:]), *pages, mixed])
+        pages, mixed = blank_copy(cache), torch.zeros(6, 16 + 75)
+        results.append([split(fused.clone(), turns, pages, batch, "tanh", mixed[:, 16:]), *pages[:2], mixed])
     torch.testing.assert_close(*results)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tandem.engine.events import Failure
 from tandem.engine.job import Job
 from tandem.engine.pool import PagePool
-from tandem.engine.sequence import Sequence
+from tandem.engine.sequence import Score, Sequence
 from tandem.engine.step import Step
 from tandem.engine.text import Vocabulary
 from tandem.kernels.pages import PAGE_SIZE, pages_for
@@ -57,8 +57,8 @@ class Scheduler:
         return not self._open
 
     def add(self, job: Job) -> None:
-        prompt_log_probs: list[float] = []
-        samples = [Sequence(job, index, self._vocabulary, prompt_log_probs) for index in range(job.parameters.n)]
+        prompt_scores: list[Score] = []
+        samples = [Sequence(job, index, self._vocabulary, prompt_scores) for index in range(job.parameters.n)]
         self._open[job] = samples
         if self._limits.shares_pages:
             samples[0].forks = samples[1:]

@@ -12,9 +12,12 @@ from tandem.engine.text import Vocabulary
 from tandem.kernels.pages import PAGE_SIZE
 from tandem.runtime.plan import Pick
 
+Alternatives = list[tuple[int, float]] | None
+Score = tuple[float | None, Alternatives]
+
 
 class Sequence:
-    def __init__(self, job: Job, sample: int, vocabulary: Vocabulary, prompt_log_probs: list[float]) -> None:
+    def __init__(self, job: Job, sample: int, vocabulary: Vocabulary, prompt_scores: list[Score]) -> None:
         parameters = job.parameters
         self.job, self.sample = job, sample
         self.tokens = list(job.prompt)  # those that have reached the host
@@ -31,7 +34,7 @@ class Sequence:
         self.forks: list[Sequence] = []  # samples that will share this one's prompt, once it is cached
 
         # The first sample scores the prompt for all of them. Position p scores token p + 1.
-        self.prompt_log_probs = prompt_log_probs
+        self.prompt_scores = prompt_scores
         self.unscored = range(len(job.prompt) - 1 if parameters.decoder_input_details and not sample else 0)
 
         self.ngrams = NgramBans(parameters.no_repeat_ngram_size) if parameters.no_repeat_ngram_size else None
@@ -83,14 +86,13 @@ class Sequence:
         self.num_cached = self.length - 1
         self._lookup.learn(num_guessed, num_right, self.length)
 
-    def append(self, token: int, log_prob: float, alternatives: list[tuple[int, float]] | None) -> Event:
+    def append(self, token: int, log_prob: float, alternatives: Alternatives) -> Event:
         """Take the picked token. The event carries a completion if it was the last."""
         self.tokens.append(token)
         if self._seen is not None:
             self._seen.append(token)
         text, reason = self._read(token)
-        others = tuple(self._alone(*other) for other in alternatives) if alternatives else ()
-        generated = Token(token, text, log_prob, others)
+        generated = Token(token, text, log_prob, self._spell(alternatives) if alternatives else ())
         self._generated.append(generated)
         return Event(self.sample, generated, self._complete(reason) if reason else None)
 
@@ -110,14 +112,16 @@ class Sequence:
                 reason = "stop_sequence"
         return text, reason
 
-    def _alone(self, token: int, log_prob: float | None) -> Token:
-        return Token(token, self._vocabulary.continuation([token]), log_prob)
+    def _spell(self, alternatives: Alternatives) -> tuple[Token, ...]:
+        return tuple(Token(token, self._vocabulary.continuation([token]), value) for token, value in alternatives or ())
 
     def _complete(self, reason: FinishReason) -> Completion:
         prompt, prefill = self.job.prompt, []
         if self.job.parameters.decoder_input_details:
             decoder = self._vocabulary.decoder()
-            scored = zip(prompt, [None, *self.prompt_log_probs], strict=True)
-            prefill = [Token(token, decoder.add(token), log_prob) for token, log_prob in scored]
+            scored = zip(prompt, [(None, None), *self.prompt_scores], strict=True)
+            prefill = [
+                Token(token, decoder.add(token), value, self._spell(others)) for token, (value, others) in scored
+            ]
         text = "".join(token.text for token in self._generated)
         return Completion(text, tuple(self._generated), reason, len(prompt), tuple(prefill))

@@ -39,7 +39,13 @@ class Step:
             self._carried.append((len(tokens), sequence.latest_pick))
             tokens.append(0)
         while sequence.unscored and (position := sequence.unscored.start) < end:
-            self._picks.append(Pick(len(self._rows), Sampling(), forced=sequence.tokens[position + 1]))
+            self._picks.append(
+                Pick(
+                    len(self._rows),
+                    Sampling(num_alternatives=sequence.job.sampling.num_alternatives),
+                    forced=sequence.tokens[position + 1],
+                )
+            )
             self._owners.append(sequence)
             self._rows.append(len(tokens) - end + position)
             sequence.unscored = sequence.unscored[1:]
@@ -78,7 +84,7 @@ class Step:
             if not math.isfinite(log_prob):
                 yield sequence, None
             elif pick.forced is not None:
-                sequence.prompt_log_probs.append(log_prob)
+                sequence.prompt_scores.append((log_prob, alternatives.get(index)))
             else:
                 yield sequence, sequence.append(token, log_prob, alternatives.get(index))
         for sequence, length, num_guessed in self._guessers:

@@ -11,6 +11,7 @@ from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.cache import LayerCache
 from tandem.kernels.dispatch import uses_triton
 from tandem.kernels.pages import PAGE_SIZE, pages_for
+from tandem.kernels.quantized import FP8, FP8_MAX
 
 _SHORT = 12  # rows
 
@@ -19,8 +20,12 @@ def store(key: Tensor, value: Tensor, cache: LayerCache, batch: ForwardBatch) ->
     """Write the batch's keys and values, both [row, head, dim]."""
     if "cells" not in batch.memo:
         batch.memo["cells"] = (batch.pages.long(), slice(None), (batch.positions % PAGE_SIZE).long())
-    cache.keys[batch.memo["cells"]] = key
-    cache.values[batch.memo["cells"]] = value
+    keys, values, centre = cache
+    if centre is not None:  # as bytes, which every device can index
+        key, value = (each.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8) for each in (key - centre, value))
+        keys, values = keys.view(torch.uint8), values.view(torch.uint8)
+    keys[batch.memo["cells"]] = key
+    values[batch.memo["cells"]] = value
 
 
 def attend(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, out: Tensor) -> None:
@@ -29,7 +34,7 @@ def attend(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, 
         from tandem.kernels import attention_triton
 
         attention_triton.attend(query, cache, batch, scale, out)
-    elif kernels := native.library_for(query):
+    elif kernels := native.library_for(cache.keys):
         # A row at a time is the fastest way for a few rows. A longer chunk is worth gathering its pages.
         num_short = next((span for span, chunk in enumerate(batch.spans) if chunk[1] > _SHORT), len(batch.spans))
         num_rows = sum(length for _, length, _ in batch.spans[:num_short])
@@ -40,8 +45,8 @@ def attend(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, 
 
 
 def attend_torch(query: Tensor, cache: LayerCache, batch: ForwardBatch, scale: float, out: Tensor) -> None:
-    # A 16-bit cache would round the scores, so it takes the general route, which accumulates in float32.
-    row = len(batch.decode_tiles) if query.dtype == torch.float32 else 0
+    # A narrower cache would round the scores, so it takes the general route, which accumulates in float32.
+    row = len(batch.decode_tiles) if cache.keys.dtype == torch.float32 else 0
     if row:
         out[:row] = _decode(query[:row], cache, batch, scale)
     _attend_spans(query, cache, batch, scale, out, row, row)
@@ -58,7 +63,10 @@ def _attend_spans(
 
 def _prefill(query: Tensor, cache: LayerCache, table: Tensor, start: int, scale: float) -> Tensor:
     end = start + len(query)
-    keys, values = (pages[table[: pages_for(end)]].transpose(0, 1).flatten(1, 2)[None, :, :end] for pages in cache)
+    keys, values = (
+        pages[table[: pages_for(end)]].to(query.dtype).transpose(0, 1).flatten(1, 2)[None, :, :end]
+        for pages in (cache.keys, cache.values)
+    )
     mask = torch.ones(len(query), end, dtype=torch.bool, device=query.device).tril(start) if start else None
     mixed = functional.scaled_dot_product_attention(
         query.transpose(0, 1)[None], keys.contiguous(), values, mask, is_causal=not start, scale=scale, enable_gqa=True

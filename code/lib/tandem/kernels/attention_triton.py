@@ -81,8 +81,8 @@ def paged_attention(
         page = tl.load(table + position // PAGE, position < end, 0).to(tl.int64)
         cell = ((page * KEY_HEADS + head // GROUP) * PAGE + position % PAGE)[:, None] * DIM + d[None, :]
         written = (position[:, None] < end) & (d[None, :] < DIM)
-        k = tl.load(keys + cell, written, 0.0)
-        v = tl.load(values + cell, written, 0.0)
+        k = tl.load(keys + cell, written, 0.0).to(q.dtype)
+        v = tl.load(values + cell, written, 0.0).to(q.dtype)
         # "ieee" keeps float32 from being rounded to tf32. It changes nothing for 16 bits.
         score = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         score = tl.where(position[None, :] <= first_position + r[:, None], score, -1e30)

@@ -45,7 +45,7 @@ def split(fused: Tensor, turns: Tensor, cache: LayerCache, batch: ForwardBatch, 
         from tandem.kernels import block_triton
 
         return block_triton.split(fused, turns, cache, batch, gelu == "tanh", mlp_out)
-    if kernels := native.library_for(fused):
+    if kernels := native.library_for(cache.keys):
         _, num_heads, _, dim = cache.keys.shape
         native.rotate_and_store(kernels, fused, turns, cache, batch)
         torch.ops.aten.gelu.out(fused[:, 3 * num_heads * dim :], approximate=gelu, out=mlp_out)

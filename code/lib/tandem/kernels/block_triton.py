@@ -8,6 +8,7 @@ from torch import Tensor
 from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.cache import LayerCache
 from tandem.kernels.pages import PAGE_SIZE
+from tandem.kernels.quantized import FP8_MAX
 
 
 def add_norm(residual: Tensor, update: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
@@ -39,7 +40,9 @@ def split(fused: Tensor, turns: Tensor, cache: LayerCache, batch: ForwardBatch, 
     num_rows, mlp_width = mlp_out.shape
     query = fused.new_empty(num_rows, num_heads, dim)
     split_kernel[(num_rows, num_heads)](
-        fused, turns, batch.pages, batch.positions, query, cache.keys, cache.values, mlp_out, mlp_out.stride(0),
+        fused, turns, batch.pages, batch.positions, query, cache.keys, cache.values,
+        turns if cache.centre is None else cache.centre, mlp_out, mlp_out.stride(0),
+        LARGEST=0 if cache.centre is None else FP8_MAX,
         HEADS=num_heads, DIM=dim, PADDED_DIM=triton.next_power_of_2(dim), ROTARY=2 * turns.shape[1], PAGE=PAGE_SIZE,
         MLP=mlp_width, MLP_BLOCK=triton.next_power_of_2(triton.cdiv(mlp_width, num_heads)), TANH=tanh, num_warps=4,
     )  # fmt: skip
@@ -49,11 +52,11 @@ def split(fused: Tensor, turns: Tensor, cache: LayerCache, batch: ForwardBatch, 
 @triton.jit  # type: ignore[untyped-decorator]
 def split_kernel(
     fused: tl.tensor, turns: tl.tensor, pages: tl.tensor, positions: tl.tensor, query: tl.tensor, keys: tl.tensor,
-    values: tl.tensor, mlp_out: tl.tensor, mlp_stride: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr, MLP: tl.constexpr, MLP_BLOCK: tl.constexpr,
-    TANH: tl.constexpr,
+    values: tl.tensor, centre: tl.tensor, mlp_out: tl.tensor, mlp_stride: tl.tensor, LARGEST: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTARY: tl.constexpr, PAGE: tl.constexpr,
+    MLP: tl.constexpr, MLP_BLOCK: tl.constexpr, TANH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of one row, and that head's share of the row's GELU."""
+    """One head of one row, and that head's share of the row's GELU. LARGEST is 0 unless the cache is fp8."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     source = fused + row * (3 * HEADS * DIM + MLP)
     d = tl.arange(0, PADDED_DIM)
@@ -66,8 +69,12 @@ def split_kernel(
     turned_q = tl.load(q + d, live, 0.0).to(tl.float32) * cos + tl.load(q + (d ^ 1), rotated, 0.0).to(tl.float32) * sin
     turned_k = tl.load(k + d, live, 0.0).to(tl.float32) * cos + tl.load(k + (d ^ 1), rotated, 0.0).to(tl.float32) * sin
     tl.store(query + (row * HEADS + head) * DIM + d, turned_q, live)
+    value = tl.load(v + d, live, 0.0).to(tl.float32)
+    if LARGEST > 0:
+        turned_k = tl.clamp(turned_k - tl.load(centre + head * DIM + d, live, 0.0), -LARGEST, LARGEST)
+        value = tl.clamp(value, -LARGEST, LARGEST)
     tl.store(keys + cell, turned_k, live)
-    tl.store(values + cell, tl.load(v + d, live, 0.0), live)
+    tl.store(values + cell, value, live)
 
     column = head * MLP_BLOCK + tl.arange(0, MLP_BLOCK)
     x = tl.load(source + 3 * HEADS * DIM + column, column < MLP, 0.0).to(tl.float32)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tandem.kernels.dispatch import uses_triton
 from tandem.kernels.pages import PAGE_SIZE
+from tandem.kernels.quantized import FP8
 
 
 class CacheShape(NamedTuple):
@@ -26,14 +27,21 @@ class LayerCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+    # [head, head_dim], for an fp8 cache: taken from each key before it is rounded. Keys have large constant parts
+    # that would use up fp8's precision, and taking one vector from them all leaves the softmax as it was.
+    centre: Tensor | None = None
 
 
 class PagedCache:
-    def __init__(self, shape: CacheShape, num_pages: int, device: torch.device) -> None:
+    def __init__(self, shape: CacheShape, num_pages: int, device: torch.device, centres: Tensor | None = None) -> None:
+        """With `centres`, [layer, head, head_dim], it is fp8."""
         self.spare_page = num_pages  # beyond the scheduler's pages: a graph's unused rows write here
         size = (shape.num_layers, 2, num_pages + 1, shape.num_heads, PAGE_SIZE, shape.head_dim)
-        self._storage = torch.empty(size, dtype=shape.dtype, device=device)
-        self.layers = [LayerCache(_as_keys(keys), values) for keys, values in self._storage]
+        self._storage = torch.empty(size, dtype=shape.dtype if centres is None else FP8, device=device)
+        self.layers = [
+            LayerCache(_as_keys(keys), values, None if centres is None else centres[layer].clone())
+            for layer, (keys, values) in enumerate(self._storage)
+        ]
 
     def copy(self, copies: Sequence[tuple[int, int]]) -> None:
         """In order. No copy of a step reads a page that an earlier one wrote."""

@@ -47,7 +47,7 @@ class FusedModel:
 
     def __init__(self, family: Family, weights: Weights, num_rows: int, placement: Placement, context: int) -> None:
         size = self._size = family.dimensions
-        device, (stored, arithmetic) = placement.device, placement.precision
+        device, (stored, arithmetic, _) = placement.device, placement.precision
         self._placement, self._num_rows = placement, num_rows
         self.cache_shape = CacheShape(size.num_layers, size.num_heads // placement.degree, size.head_dim, arithmetic)
         mlp = placement.share(size.mlp_width)
@@ -95,10 +95,15 @@ class FusedModel:
     def _load_block(self, family: Family, weights: Weights, index: int) -> _Block:
         placement = self._placement
         norm, first, (second, bias) = family.block(weights, index, placement)
+        if placement.precision.quantize:
+            # The norm's bias is a constant input. Applied before the weights are rounded, it gathers no error.
+            shift = norm[1].to(first[0].device, torch.float32)
+            folded = torch.cat([rows.float() @ shift for rows in first[0].split(1024)])
+            norm, first = (norm[0], torch.zeros_like(shift)), (first[0], first[1] + folded)
         return _Block(
             self._norm(norm),
-            make_linear(*first, placement),
-            make_linear(second, bias if placement.rank == 0 else None, placement),
+            make_linear(*first, placement, fp8_from=2 * self._mixed_widths[0]),
+            make_linear(second, bias if placement.rank == 0 else None, placement, fp8_from=0),
         )
 
     def _norm(self, affine: Affine) -> Norm:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from tandem.errors import TandemError
 from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.settings import Settings
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -17,9 +18,11 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 class Precision(NamedTuple):
     weights: torch.dtype
     arithmetic: torch.dtype  # of activations and the cache
+    quantize: Literal["int8", "fp8"] | None = None  # of the matrix products, in place of `weights`
 
     def __str__(self) -> str:
-        weights, arithmetic = (str(dtype).removeprefix("torch.") for dtype in self)
+        weights, arithmetic = (str(dtype).removeprefix("torch.") for dtype in (self.weights, self.arithmetic))
+        weights = self.quantize or weights
         return weights if weights == arithmetic else f"{weights} weights with {arithmetic} arithmetic"
 
 
@@ -34,6 +37,18 @@ def choose_precision(dtype: str, device: torch.device) -> Precision:
     else:
         chosen = _DTYPES.get(dtype, torch.float32)
     return Precision(chosen, chosen)
+
+
+def precision_for(settings: Settings, device: torch.device) -> Precision:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        for name, value in (("quantize", settings.quantize), ("kv_cache_dtype", settings.kv_cache_dtype)):
+            if value == "fp8":
+                raise TandemError(
+                    f"option.{name}=fp8 needs an Ada or Hopper GPU, and this is a {torch.cuda.get_device_name(device)};"
+                    " option.quantize=int8 works on any"
+                )
+    precision = choose_precision(settings.dtype, device)
+    return precision if settings.quantize == "nf4" else precision._replace(quantize=settings.quantize)
 
 
 def _alone(tensor: Tensor) -> Tensor:

@@ -19,26 +19,31 @@ _NO_CACHE = CacheShape(0, 0, 0, torch.float32)
 
 class Executor:
     def __init__(
-        self, model: Model, device: torch.device, num_pages: int, broadcast: Callable[[Tensor], None] | None = None
+        self,
+        model: Model,
+        device: torch.device,
+        num_pages: int,
+        broadcast: Callable[[Tensor], None] | None = None,
+        centres: Tensor | None = None,
     ) -> None:
-        """`broadcast` gives the followers rank 0's tokens, which a step planned ahead needs."""
+        """`broadcast` gives the followers rank 0's tokens, which a step planned ahead needs. `centres` means fp8."""
         self._model, self._device, self._broadcast = model, device, broadcast
-        self._cache = PagedCache(model.cache_shape or _NO_CACHE, num_pages, device)
+        self.cache = PagedCache(model.cache_shape or _NO_CACHE, num_pages, device, centres)
         self._graphs: DecodeGraphs | None = None
         self._latest = torch.empty(0)  # the tokens that the step before picked
 
     def record_graphs(self, like_logits: Tensor, max_sequences: int, table_width: int) -> None:
-        self._graphs = DecodeGraphs(self._model, self._cache, like_logits, max_sequences, table_width)
+        self._graphs = DecodeGraphs(self._model, self.cache, like_logits, max_sequences, table_width)
 
     def forward(self, plan: StepPlan) -> tuple[Tensor, Tensor]:
         """The logits of `plan.logit_rows`, and those rows' own tokens."""
-        self._cache.copy(plan.copies)
+        self.cache.copy(plan.copies)
         if self._graphs and self._graphs.covers(plan):
             batch, run = self._graphs.stage(plan)
         else:
             packed = PackedBatch(plan.chunks, plan.tokens, plan.logit_rows or [0])  # no kernel takes zero rows
             batch = packed.view(upload(packed.array, self._device))
-            run = partial(self._model, batch, self._cache)
+            run = partial(self._model, batch, self.cache)
         if plan.carried:
             rows, picks = upload(np.array(plan.carried), self._device).T
             batch.tokens[rows] = self._latest[picks].int()

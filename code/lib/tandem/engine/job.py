@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tandem.engine.events import Event, Failure
-from tandem.engine.request import Parameters, Request
+from tandem.engine.request import Parameters, Request, check_unicode
 from tandem.engine.text import Vocabulary
 from tandem.errors import BadRequest, TandemError, quote
 from tandem.runtime.plan import Sampling
@@ -68,7 +68,7 @@ class Admission:
     num_rows: int  # of the model's embedding table
 
     def admit(self, request: Request) -> Job:
-        prompt = self._encode(request.prompt)
+        prompt = self._encode(request.prompt) if request.prompt_ids is None else self._copy_ids(request.prompt_ids)
         asked = Parameters.parse(vars(request.parameters))  # a copy, checked again: a hook may have edited a list
         unset = {name: value for name, value in self.defaults.values.items() if getattr(asked, name) is None}
         chosen = asked.model_copy(update=unset)
@@ -88,18 +88,28 @@ class Admission:
     def _encode(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise BadRequest(f"inputs: a prompt should be a string (got {quote(text)})")
-        limit = f"the context holds {self.context} tokens, the new ones included"
         if len(text) > self.context * self.vocabulary.longest_token:  # hopeless, and slow to tokenise
-            raise BadRequest(f"inputs: the prompt has {len(text)} characters, and {limit}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRequest(f"inputs: character {error.start} is half of a surrogate pair") from None
-        tokens = self.vocabulary.encode(text) if text else []
+            raise BadRequest(f"inputs: the prompt has {len(text)} characters, and {self._limit}")
+        check_unicode(text)
+        return self._check_prompt(self.vocabulary.encode(text) if text else [])
+
+    def _copy_ids(self, ids: list[int]) -> list[int]:
+        if not isinstance(ids, list):
+            raise BadRequest(f"inputs: should be a list of token ids (got {quote(ids)})")
+        for index, token in enumerate(ids[: self.context]):
+            if type(token) is not int or token < 0:
+                raise BadRequest(f"inputs[{index}]: a token id should be a whole number from 0 (got {quote(token)})")
+        return self._check_prompt(list(ids))
+
+    @property
+    def _limit(self) -> str:
+        return f"the context holds {self.context} tokens, the new ones included"
+
+    def _check_prompt(self, tokens: list[int]) -> list[int]:
         if not tokens:
             raise BadRequest("inputs: the prompt is empty, and needs at least 1 token")
         if len(tokens) >= self.context:
-            raise BadRequest(f"inputs: the prompt has {len(tokens)} tokens, and {limit}")
+            raise BadRequest(f"inputs: the prompt has {len(tokens)} tokens, and {self._limit}")
         self._check_ids("inputs", tokens)
         return tokens
 

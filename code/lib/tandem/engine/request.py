@@ -11,7 +11,15 @@ from tandem.errors import BadRequest, explain
 MAX_SAMPLES = 128
 
 
-def _whole(value: Any) -> Any:
+def check_unicode(text: str) -> None:
+    """JSON's escapes can spell what no tokenizer reads."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRequest(f"inputs: character {error.start} is half of a surrogate pair") from None
+
+
+def whole(value: Any) -> Any:
     """JSON has one kind of number, so 20.0 is 20."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -20,7 +28,7 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
 
 
-_Int = Annotated[int, BeforeValidator(_whole)]
+_Int = Annotated[int, BeforeValidator(whole)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -71,3 +79,4 @@ class Request:
     stream: bool = False
     # Lower-case names; SageMaker's custom attributes are among them.
     headers: Mapping[str, str] = field(default_factory=dict)
+    prompt_ids: list[int] | None = None  # if set, the model gets these in place of `prompt`

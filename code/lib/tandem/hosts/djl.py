@@ -3,25 +3,19 @@
 `djl_python` comes with the container, or with `tandem serve`, so it is imported only once a call has come from it.
 """
 
-import logging
-import os
 import re
-import threading
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.engine.events import Failure
-from tandem.engine.load import start_engine
 from tandem.errors import TandemError
 from tandem.hosts.exchange import Exchange, Hooks
+from tandem.hosts.workload import Body, exit_soon, start_workload
 from tandem.runtime.ranks import Launch
 from tandem.schemas.call import JSON, error_body
 from tandem.settings import Settings
 
-log = logging.getLogger(__name__)
-
 _STEP_WAIT_S = 0.05  # new requests get in only between calls, and Java does not pause between them
-_EXIT_DELAY_S = 1  # for the last errors to be delivered
 _MAX_ITEM_BYTES = 20 * 2**20  # Java drops the connection, and so every request, over a larger item
 _MAX_PIECE = _MAX_ITEM_BYTES // 8  # characters
 _BATCH_PREFIX = re.compile(r"batch_\d{3}\.")
@@ -41,7 +35,7 @@ class Service:
         if not settings.use_passive_workers and Launch.detect():
             raise TandemError("option.use_passive_workers=false would send requests to every rank: remove it")
         self._settings = settings
-        self._engine = start_engine(settings, _exit_soon)
+        self._workload = start_workload(settings, exit_soon)
         self._slots: list[_Slot] = []  # mirrors Java's list: a request has no identity but its position
 
     def answer(self, inputs: Any, hooks: Hooks) -> Any:
@@ -57,14 +51,11 @@ class Service:
         return self._single(*self._open([inputs], hooks))
 
     def _open(self, requests: list[Any], hooks: Hooks) -> list[Exchange]:
-        exchanges = []
+        bodies = []
         for request in requests:
             headers = {key.lower(): value for key, value in request.get_properties().items() if isinstance(value, str)}
-            body = bytes(request.get_as_bytes() or b"")
-            exchanges.append(Exchange(self._engine, self._settings, hooks, body, headers))
-        if exchanges:
-            self._engine.submit([job for exchange in exchanges for job in exchange.jobs])
-        return exchanges
+            bodies.append(Body(bytes(request.get_as_bytes() or b""), headers))
+        return self._workload.open(bodies, hooks)
 
     def _rolling_step(self, inputs: Any, hooks: Hooks) -> Any:
         from djl_python import Output
@@ -78,7 +69,7 @@ class Service:
             if request.contains_key("cancelled"):  # only `tandem serve` says when a client has left
                 slot.exchange.cancel()
         slots = self._slots + [_Slot(exchange) for exchange in self._open(requests[len(self._slots) :], hooks)]
-        self._engine.wait(lambda: any(slot.exchange.has_news for slot in slots), _STEP_WAIT_S)
+        self._workload.wait(lambda: any(slot.exchange.has_news for slot in slots), _STEP_WAIT_S)
 
         output, self._slots = Output(), []
         for index, slot in enumerate(slots):
@@ -109,7 +100,7 @@ class Service:
         from djl_python import Output
 
         if exchange.stream:
-            pieces = exchange.pieces()
+            pieces = self._workload.pieces(exchange)
             first = next(pieces, "")  # until it is sent, a failure can still set the status
             if not exchange.refusal:
                 output = Output().add_property("Content-Type", exchange.content_type)
@@ -118,13 +109,7 @@ class Service:
         return Output(status, "OK" if status == 200 else "Error").add_property("Content-Type", JSON).add(body)
 
     def _whole(self, exchange: Exchange) -> tuple[int, bytes]:
-        body, failure = "".join(exchange.pieces()).encode(), exchange.refusal
+        body, failure = "".join(self._workload.pieces(exchange)).encode(), exchange.refusal
         if len(body) > _MAX_ITEM_BYTES:
             failure = Failure(f"the answer has {len(body)} bytes, and DJL carries {_MAX_ITEM_BYTES}: ask for less", 400)
         return (failure.status, error_body(failure).encode()) if failure else (200, body)
-
-
-def _exit_soon(reason: str) -> None:
-    """The host restarts a group whose process has ended. The engine's thread may be beyond asking."""
-    log.error("exiting, to be restarted: %s", reason)
-    threading.Timer(_EXIT_DELAY_S, os._exit, [1]).start()

@@ -1,8 +1,8 @@
 """One body's way from bytes, through the user's hooks and the engine, to bytes. Nothing here raises."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from pydantic import ValidationError
 
@@ -11,9 +11,7 @@ from tandem.engine.job import Job
 from tandem.engine.loop import EngineLoop
 from tandem.engine.request import Parameters, Request
 from tandem.errors import BadRequest, TandemError, explain, one_line, quote
-from tandem.schemas.body import parse_body
-from tandem.schemas.call import JSON, Answer, Call
-from tandem.settings import Settings
+from tandem.schemas.call import JSON, Answer, Call, respell
 
 log = logging.getLogger(__name__)
 
@@ -26,75 +24,9 @@ class Hooks(NamedTuple):
     preprocess: Preprocess | None = None
     postprocess: Postprocess | None = None
 
-
-class Exchange:
-    """Submit `jobs`, then call `take` until `is_done`.
-
-    `refusal` is a failure that came before any output, and so can be the reply's status.
-    """
-
-    def __init__(
-        self, engine: EngineLoop, settings: Settings, hooks: Hooks, body: bytes, headers: Mapping[str, str]
-    ) -> None:
-        self._engine, self._hooks = engine, hooks
-        self.jobs: list[Job] = []
-        self.content_type, self.stream = JSON, False
-        self.is_done = self._has_begun = False
-        self.refusal: Failure | None = None
+    def before(self, request: Request) -> Request:
         try:
-            self._call = parse_body(body, headers, settings)
-            self.jobs = self._admit(self._call)
-        except Exception as error:
-            self._fail(_as_failure(error))
-            return
-        self.content_type, self.stream = self._call.reply.content_type, self._call.stream
-        self._answers: list[dict[int, Answer]] = [{} for _ in self.jobs]
-        self._remaining = sum(job.parameters.n for job in self.jobs)
-
-    @property
-    def has_news(self) -> bool:
-        return self.is_done or any(job.events for job in self.jobs)
-
-    def take(self) -> str:
-        """What can be sent now, which may be nothing."""
-        if self.is_done:
-            return ""
-        pieces: list[str] = []
-        try:
-            failure = self._read_events(pieces)
-        except Exception as error:
-            failure = _as_failure(error)
-        self._has_begun = self._has_begun or bool(pieces)
-        if failure:
-            pieces.append(self._fail(failure))
-        return "".join(pieces)
-
-    def pieces(self) -> Iterator[str]:
-        """All the rest, waiting for each piece."""
-        while not self.is_done:
-            self._engine.wait(lambda: self.has_news)
-            if piece := self.take():
-                yield piece
-
-    def cancel(self) -> None:
-        for job in self.jobs:
-            self._engine.cancel(job)
-
-    def _admit(self, call: Call) -> list[Job]:
-        jobs = []
-        for index, request in enumerate(call.requests):
-            try:
-                call.requests[index] = self._preprocess(request)
-                jobs.append(self._engine.admission.admit(call.requests[index]))
-            except BadRequest as error:
-                raise BadRequest(f"inputs[{index}]: {error}") if len(call.requests) > 1 else error from None
-        if (total := sum(job.parameters.n for job in jobs)) > MAX_BODY_SAMPLES:
-            raise BadRequest(f"n: a body may ask for {MAX_BODY_SAMPLES} samples in all (got {total})")
-        return jobs
-
-    def _preprocess(self, request: Request) -> Request:
-        try:
-            result = self._hooks.preprocess(request) if self._hooks.preprocess else None
+            result = self.preprocess(request) if self.preprocess else None
         except ValidationError as error:  # it set a parameter out of range
             raise TandemError(f"preprocess: {explain(error, str)}") from None
         if isinstance(result, str):
@@ -105,6 +37,84 @@ class Exchange:
             raise TandemError(f"preprocess should return the request, with tandem.Parameters (got {quote(request)})")
         return request
 
+    def after(self, text: str, request: Request) -> str:
+        result = self.postprocess(text, request) if self.postprocess else text
+        if not isinstance(result, str):
+            raise TandemError(f"postprocess should return a string (got {quote(result)})")
+        return result
+
+
+class Exchange(Protocol):
+    """Call `take` until `is_done`."""
+
+    content_type: str
+    stream: bool
+    is_done: bool
+    refusal: Failure | None  # a failure that came before any output, and so can be the reply's status
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `take` has anything to do."""
+
+    def take(self) -> str:
+        """What can be sent now, which may be nothing."""
+
+    def cancel(self) -> None: ...
+
+
+class Generation:
+    """The exchange of a task that runs on the engine. It begins once its `jobs` are submitted."""
+
+    def __init__(self, engine: EngineLoop, hooks: Hooks, parse: Callable[[], Call]) -> None:
+        self._engine, self._hooks = engine, hooks
+        self.jobs: list[Job] = []
+        self.content_type, self.stream = JSON, False
+        self.is_done = self._has_begun = False
+        self.refusal: Failure | None = None
+        try:
+            self._call = parse()
+            self.jobs = self._admit(self._call)
+        except Exception as error:
+            self._fail(as_failure(error))
+            return
+        self.content_type, self.stream = self._call.reply.content_type, self._call.stream
+        self._answers: list[dict[int, Answer]] = [{} for _ in self.jobs]
+        self._remaining = sum(job.parameters.n for job in self.jobs)
+
+    @property
+    def has_news(self) -> bool:
+        return self.is_done or any(job.events for job in self.jobs)
+
+    def take(self) -> str:
+        if self.is_done:
+            return ""
+        pieces: list[str] = []
+        try:
+            failure = self._read_events(pieces)
+        except Exception as error:
+            failure = as_failure(error)
+        self._has_begun = self._has_begun or bool(pieces)
+        if failure:
+            pieces.append(self._fail(failure))
+        return "".join(pieces)
+
+    def cancel(self) -> None:
+        for job in self.jobs:
+            self._engine.cancel(job)
+
+    def _admit(self, call: Call) -> list[Job]:
+        jobs = []
+        for index, request in enumerate(call.requests):
+            try:
+                call.requests[index] = self._hooks.before(request)
+                jobs.append(self._engine.admission.admit(call.requests[index]))
+            except BadRequest as error:
+                message = respell(str(error), call.spelling)
+                raise BadRequest(f"inputs[{index}]: {message}" if len(call.requests) > 1 else message) from None
+        if (total := sum(job.parameters.n for job in jobs)) > MAX_BODY_SAMPLES:
+            raise BadRequest(f"n: a body may ask for {MAX_BODY_SAMPLES} samples in all (got {total})")
+        return jobs
+
     def _read_events(self, pieces: list[str]) -> Failure | None:
         reply = self._call.reply
         for index, job in enumerate(self.jobs):
@@ -112,6 +122,8 @@ class Exchange:
                 event = job.events.popleft()
                 if isinstance(event, Failure):
                     return event
+                if self._call.edit:
+                    event = self._call.edit(index, event)
                 answer = self._postprocess(self._call.requests[index], event.completion) if event.completion else None
                 if answer:
                     self._answers[index][event.sample] = answer
@@ -125,11 +137,7 @@ class Exchange:
 
     def _postprocess(self, request: Request, completion: Completion) -> Answer:
         text = request.prompt + completion.text if request.parameters.return_full_text else completion.text
-        if self._hooks.postprocess:
-            text = self._hooks.postprocess(text, request)
-            if not isinstance(text, str):
-                raise TandemError(f"postprocess should return a string (got {quote(text)})")
-        return Answer(request, completion, text)
+        return Answer(request, completion, self._hooks.after(text, request))
 
     def _fail(self, failure: Failure) -> str:
         self.cancel()
@@ -140,7 +148,7 @@ class Exchange:
         return ""
 
 
-def _as_failure(error: Exception) -> Failure:
+def as_failure(error: Exception) -> Failure:
     if not isinstance(error, TandemError):
         log.error("a request failed", exc_info=error)
     # DJL makes the message the reason phrase of the status line too.

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from tandem import properties
-from tandem.engine.load import start_engine
 from tandem.errors import TandemError
-from tandem.hosts.exchange import Exchange, Hooks, Postprocess, Preprocess
+from tandem.hosts.exchange import Hooks, Postprocess, Preprocess
+from tandem.hosts.workload import Body, start_workload
 from tandem.settings import Settings
 
 
@@ -29,16 +29,15 @@ def run_once(
         merged = properties.with_environment(properties.read(bundle), os.environ)
         merged = properties.with_flags(merged, flags.model, flags.tensor_parallel, flags.o)
         settings = Settings.from_options(properties.as_options(merged) | {"model_dir": bundle})
-        engine = start_engine(settings)
+        workload = start_workload(settings)
     except TandemError as error:
         sys.exit(f"Error: {error}")
     try:
-        hooks = Hooks(preprocess, postprocess)
-        exchange = Exchange(engine, settings, hooks, prompt.encode(), {"content-type": "text/plain"})
-        engine.submit(exchange.jobs)
-        answer = "".join(exchange.pieces())
+        body = Body(prompt.encode(), {"content-type": "text/plain"})
+        [exchange] = workload.open([body], Hooks(preprocess, postprocess))
+        answer = "".join(workload.pieces(exchange))
     finally:
-        engine.close()
+        workload.close()
     if exchange.refusal:
         sys.exit(f"Error: {exchange.refusal.message}")
     print(answer)

@@ -7,10 +7,16 @@ import torch
 import transformers
 from torch import Tensor
 
+from tandem.errors import TandemError
 from tandem.kernels.attention import attend, store
 from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.models.description import Description
+from tandem.models.linear import make_linear
+from tandem.models.nf4 import nf4_maker
 from tandem.models.placement import Model, Placement
+from tandem.models.pretrained import load_pretrained, swap_products
+from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +26,30 @@ SHARDABLE = ("gemma", "gptj", "llama", "mistral", "qwen2", "qwen3")
 
 _IMPLEMENTATION = "tandem_paged"
 _HARMLESS = {"dropout", "scaling", "position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict"}
+
+
+def load_adapted(description: Description, settings: Settings, placement: Placement, context: int) -> Model:
+    is_listed = description.kind in LISTED  # another may read a layer's weight without calling the layer
+    if settings.quantize and not is_listed:
+        raise TandemError(f"option.quantize works on {', '.join(LISTED)}, and this is a {description.kind} model")
+    make = nf4_maker() if settings.quantize == "nf4" else make_linear
+    model = load_pretrained(description, settings.load_format == "dummy", placement)
+    if is_listed:
+        swap_products(model, placement, make)
+    adapted = adapt(model, placement, context)
+    if settings.torch_compile:
+        _compile(model)
+    return adapted
+
+
+def _compile(model: Any) -> None:
+    """Fuse each norm, and each activation, into one kernel. Layers of one class share their compiled code.
+
+    The products are library calls already, and attention's page tables change shape at every step.
+    """
+    for name, module in model.named_modules():
+        if type(module).__name__.endswith("Norm") or name.endswith((".act", ".act_fn")):
+            module.forward = torch.compile(module.forward, dynamic=True)
 
 
 def adapt(model: Any, placement: Placement, context: int) -> Model:
@@ -71,7 +101,8 @@ class PagedModel:
         if obstacle:
             config._attn_implementation = own
         else:
-            self.cache_shape = CacheShape(len(self._calls), *self._calls[0][0], self._placement.precision.arithmetic)
+            num_heads, dim = self._calls[0][0]
+            self.cache_shape = CacheShape(len(self._calls), num_heads, dim, self._placement.precision.arithmetic)
         return obstacle
 
     def __call__(self, batch: ForwardBatch, cache: PagedCache) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import tokenizers
 import transformers
 
 from tandem.errors import TandemError, one_line, quote
@@ -20,6 +21,17 @@ class Description:
 
     @classmethod
     def read(cls, folder: Path, trust_remote_code: bool) -> Self:
+        """A causal language model's."""
+        description = cls.read_any(folder, trust_remote_code)
+        if getattr(description.config, "is_encoder_decoder", False):
+            raise TandemError(
+                f"{folder / 'config.json'}: {description.kind} is an encoder-decoder, and generation needs a causal"
+                " language model. T5 runs under option.task=summarize"
+            )
+        return description
+
+    @classmethod
+    def read_any(cls, folder: Path, trust_remote_code: bool) -> Self:
         path = folder / "config.json"
         values = read_json(path)
         kind = values.get("model_type")
@@ -36,8 +48,6 @@ class Description:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
         except Exception as error:
             raise TandemError(f"{path}: {one_line(error)}") from None
-        if getattr(config, "is_encoder_decoder", False):
-            raise TandemError(f"{path}: {kind} is an encoder-decoder, and generation needs a causal language model")
         return cls(folder, config, trust_remote_code)
 
     @property
@@ -55,14 +65,32 @@ class Description:
             values["eos_token_id"] = getattr(self.config.get_text_config(), "eos_token_id", None)
         return values
 
-    def tokenizer(self) -> Any:
-        """The `tokenizers` object behind transformers' wrapper."""
-        # Given none of these, transformers makes an empty tokenizer without a word.
-        if not any(any(self.folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model")):
-            raise TandemError(f"{self.folder} has no tokenizer: copy the base model's tokenizer files into it")
+    @property
+    def tokenizer_folder(self) -> Path:
+        """The model's own, or the `tokenizer/` beside a `model/`."""
+        beside = self.folder.with_name("tokenizer") if self.folder.name == "model" else self.folder
+        return beside if beside.is_dir() else self.folder
+
+    def tokenizer(self, is_needed: bool = True) -> Any:
+        """The `tokenizers` object behind transformers' wrapper. A model that is given ids may do without."""
+        if not is_needed and not self._has_tokenizer:
+            return tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
+        return self.wrapped_tokenizer().backend_tokenizer
+
+    def wrapped_tokenizer(self) -> Any:
+        folder = self.tokenizer_folder
+        if not self._has_tokenizer:  # transformers would make an empty one, without a word
+            raise TandemError(f"{folder} has no tokenizer: copy the base model's tokenizer files into it")
         try:
-            return transformers.AutoTokenizer.from_pretrained(
-                self.folder, config=self.config, trust_remote_code=self.trust_remote_code
-            ).backend_tokenizer
+            wrapped = transformers.AutoTokenizer.from_pretrained(
+                folder, config=self.config, trust_remote_code=self.trust_remote_code
+            )
         except Exception as error:
-            raise TandemError(f"cannot load the tokenizer in {self.folder}: {one_line(error)}") from None
+            raise TandemError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from None
+        if not hasattr(wrapped, "backend_tokenizer"):
+            raise TandemError(f"the tokenizer in {folder} is a {type(wrapped).__name__}, and not built on `tokenizers`")
+        return wrapped
+
+    @property
+    def _has_tokenizer(self) -> bool:
+        return any(any(self.tokenizer_folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model"))

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # In order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SMALL_FILES = ("*config.json", "tokenizer.*", "*.model", "vocab.*", "merges.txt", "*tokens*.json", "*.jinja")
+_SENTENCE_FILES = ("modules.json", "1_Pooling/config.json")  # how sentence-transformers pools
 _REPORT_EVERY_S = 10
 
 
@@ -36,12 +37,22 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in _shards(main)] if main.suffix == ".json" else [main]
 
 
+def is_small_file(name: str, with_code: bool) -> bool:
+    """Whether a model needs this file, weights apart."""
+    patterns = (*_SMALL_FILES, *_SENTENCE_FILES, *(["*.py"] if with_code else []))
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def holds_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / "model" / "config.json").is_file()
+
+
 def locate(settings: Settings) -> "LocalModel | HubModel":
     """A relative folder is looked for in the bundle. With no id, the bundle is the model, as in LMI."""
     base = settings.model_dir or Path()
     name = settings.model_id
     if name is None:
-        if (base / "config.json").is_file():
+        if holds_model(base):
             return LocalModel(base)
         raise TandemError("option.model_id is not set: name a Hub id or a folder")
     folder = base / Path(name).expanduser()
@@ -53,8 +64,11 @@ def locate(settings: Settings) -> "LocalModel | HubModel":
 
 
 class LocalModel:
+    """The folder holds the model's files, or has them in `model/` and `tokenizer/`."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+        is_split = not (folder / "config.json").is_file() and holds_model(folder)
+        self.folder = folder.resolve() / "model" if is_split else folder.resolve()
 
     def fetch_weights(self) -> None:
         weight_files(self.folder)
@@ -69,7 +83,8 @@ class HubModel:
         self._name, self._sizes = name, {}
         try:
             info = hub.HfApi().model_info(name, revision=revision, files_metadata=True, timeout=30)
-            self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or () if "/" not in file.rfilename}
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+            self._sizes = {file: size for file, size in sizes.items() if "/" not in file or file in _SENTENCE_FILES}
         except Exception as error:  # offline, or no such model: the local cache decides
             cached = _cached(name, revision)
             if cached is None:
@@ -84,7 +99,7 @@ class HubModel:
         self.folder = self._fetch("config.json").parent
         self._revision = self.folder.name  # the commit, should the branch move meanwhile
         for file in self._sizes:
-            if any(fnmatch(file, pattern) for pattern in (*_SMALL_FILES, *(["*.py"] if with_code else []))):
+            if is_small_file(file, with_code):
                 self._fetch(file)
 
     def fetch_weights(self) -> None:

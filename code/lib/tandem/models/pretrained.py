@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,30 +13,35 @@ from tandem.errors import TandemError, one_line
 from tandem.models.checkpoint import check_names
 from tandem.models.description import Description
 from tandem.models.fused import STALE_BUFFER
-from tandem.models.linear import make_linear
+from tandem.models.linear import Linear, make_linear
 from tandem.models.placement import Placement
 
+MakeLinear = Callable[[Tensor, Tensor | None, Placement], Linear]
 
-def load_pretrained(description: Description, is_random: bool, placement: Placement) -> Any:
+
+def load_pretrained(
+    description: Description, is_random: bool, placement: Placement, auto_class: str = "AutoModelForCausalLM"
+) -> Any:
     """Every rank loads the whole model into host memory, and AutoTP then keeps its share."""
+    auto = getattr(transformers, auto_class)
     options = {"dtype": placement.precision.arithmetic, "trust_remote_code": description.trust_remote_code}
     if is_random:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # the same on every rank
-            model = transformers.AutoModelForCausalLM.from_config(description.config, **options)
+            model = auto.from_config(description.config, **options)
     else:
-        model = _read(description, options)
+        model = _read(auto, description, options)
     model.eval().requires_grad_(False)
     if placement.degree > 1:
         _shard(model, placement)
     return model.to(placement.device)
 
 
-def _read(description: Description, options: dict[str, Any]) -> Any:
+def _read(auto: Any, description: Description, options: dict[str, Any]) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto.from_pretrained(
             description.folder,
             config=description.config,
             generation_config=transformers.GenerationConfig(),
@@ -46,7 +52,10 @@ def _read(description: Description, options: dict[str, Any]) -> Any:
     except Exception as error:
         raise TandemError(f"cannot load the model in {description.folder}: {one_line(error)}") from error
     unknown = [name for name in report["unexpected_keys"] if not STALE_BUFFER.fullmatch(name)]
-    check_names(description.folder, report["missing_keys"], unknown)
+    missing = report["missing_keys"]
+    if auto is transformers.AutoModel:  # an encoder alone: a checkpoint may have any head, and no pooler
+        missing, unknown = [name for name in missing if not name.startswith("pooler.")], []
+    check_names(description.folder, missing, unknown)
     if report["mismatched_keys"]:
         name, found, implied = min(report["mismatched_keys"])
         raise TandemError(
@@ -69,21 +78,23 @@ def _shard(model: Any, placement: Placement) -> None:
 
 
 class _Product(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, placement: Placement, is_partial: bool = False) -> None:
+    def __init__(self, linear: Linear, finish: Callable[[Tensor], Tensor] | None) -> None:
         super().__init__()
-        self._linear = make_linear(weight, None if is_partial and placement.rank else bias, placement)
-        self._finish = placement.all_reduce if is_partial else None
+        self._linear, self._finish = linear, finish
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._linear(x)
         return self._finish(y) if self._finish else y
 
 
-def swap_products(model: Any, placement: Placement) -> None:
+def swap_products(model: Any, placement: Placement, make: MakeLinear = make_linear) -> None:
+    """`make` serves every layer but a language model's head, whose rounding costs the most."""
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):
             kind = type(child).__name__  # by name, since one rank does not import DeepSpeed
-            if kind in ("Linear", "LinearLayer", "LinearAllreduce"):
-                setattr(parent, name, _Product(child.weight.data, child.bias, placement, kind == "LinearAllreduce"))
-            elif kind == "Conv1D":  # GPT-2's linear layer, stored as [in, out]
-                setattr(parent, name, _Product(child.weight.data.T, child.bias, placement))
+            if kind in ("Linear", "LinearLayer", "LinearAllreduce", "Conv1D"):
+                weight = child.weight.data.T if kind == "Conv1D" else child.weight.data  # GPT-2's is [in, out]
+                is_partial = kind == "LinearAllreduce"
+                bias = None if is_partial and placement.rank else child.bias
+                linear = (make_linear if name in ("lm_head", "embed_out") else make)(weight, bias, placement)
+                setattr(parent, name, _Product(linear, placement.all_reduce if is_partial else None))

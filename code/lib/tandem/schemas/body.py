@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from tandem.errors import BadRequest, quote
 from tandem.schemas import lmi, plain
@@ -12,16 +13,25 @@ from tandem.settings import Settings
 
 _CHARSET = re.compile(r';\s*charset\s*=\s*"?([^";\s]+)')
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined"}  # Python's other codecs
+_EXPECTED = "a JSON object with inputs, or a JSON string"
 _FORM = "application/x-www-form-urlencoded"
 
 
 def parse_body(body: bytes, headers: Mapping[str, str], settings: Settings) -> Call:
-    """`headers` has lower-case names. With neither a JSON nor a text type, the first character decides."""
+    """A request to generate. `headers` has lower-case names."""
+    value = read_body(body, headers)
+    return lmi.parse(value, headers, settings) if isinstance(value, dict) else plain.parse(value, headers, settings)
+
+
+def read_body(body: bytes, headers: Mapping[str, str], expected: str = _EXPECTED) -> dict[str, Any] | str:
+    """A JSON object, or a bare text. With neither a JSON nor a text type, the first character decides."""
     content_type = headers.get("content-type", "").lower()
     media_type = content_type.partition(";")[0].strip()
     text = decode_text(body, content_type)
     if not text:
-        hint = f"; DJL discards a JSON body that is sent as a form, so set Content-Type: {JSON}" * (media_type == _FORM)
+        hint = f"; DJL and TorchServe discard JSON that is sent as a form, so set Content-Type: {JSON}" * (
+            media_type == _FORM
+        )
         raise BadRequest(f"inputs: the body is empty, and a prompt needs at least 1 token{hint}")
 
     is_json = media_type == JSON or media_type.endswith("+json")
@@ -34,12 +44,10 @@ def parse_body(body: bytes, headers: Mapping[str, str], settings: Settings) -> C
                 cause = error if isinstance(error, json.JSONDecodeError) else "it nests too deep, or has a huge number"
                 raise BadRequest(f"the body is not valid JSON: {cause}") from None
         else:
-            if isinstance(value, dict):
-                return lmi.parse(value, headers, settings)
-            if isinstance(value, str):
-                return plain.parse(value, headers, settings)
-            raise BadRequest(f"the body should be a JSON object with inputs, or a JSON string (got {quote(value)})")
-    return plain.parse(text.replace("\r\n", "\n"), headers, settings)
+            if isinstance(value, dict | str):
+                return value
+            raise BadRequest(f"the body should be {expected} (got {quote(value)})")
+    return text.replace("\r\n", "\n")
 
 
 def decode_text(body: bytes, content_type: str = "") -> str:

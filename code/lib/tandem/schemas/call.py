@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tandem.engine.events import Completion, Event, Failure
@@ -43,6 +44,13 @@ class Call:
     requests: list[Request]
     reply: Reply
     stream: bool = False
+    edit: Callable[[int, Event], Event] | None = None  # rewrites a prompt's events, before anything else sees them
+    spelling: Mapping[str, str] = field(default_factory=dict)  # the client's names for what the engine may refuse
+
+
+def respell(message: str, spelling: Mapping[str, str]) -> str:
+    """An error begins with the field at fault. Give that the name which the client knows."""
+    return re.sub(r"^\w+(?=[:\[])", lambda match: spelling.get(match[0], match[0]), message)
 
 
 def to_json(value: object) -> str:

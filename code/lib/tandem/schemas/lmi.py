@@ -38,7 +38,7 @@ _UNSUPPORTED = {
 
 def parse(body: dict[str, Any], headers: Mapping[str, str], settings: Settings) -> Call:
     inputs, given = body.get("inputs"), body.get("parameters")
-    prompts = _prompts(inputs)
+    prompts = read_prompts(inputs)
     if not isinstance(given, dict | None):
         raise BadRequest(f"parameters: should be an object (got {quote(given)})")
     values = {name: value for name, value in (given or {}).items() if value is not None}
@@ -50,7 +50,7 @@ def parse(body: dict[str, Any], headers: Mapping[str, str], settings: Settings) 
     return Call(requests, _Reply(framing, requests, is_list=isinstance(inputs, list)), stream)
 
 
-def _prompts(inputs: Any) -> list[str]:
+def read_prompts(inputs: Any) -> list[str]:
     if inputs is None:
         raise BadRequest("inputs: is missing, and should be a string or a list of strings")
     if isinstance(inputs, str):

@@ -1,0 +1,93 @@
+"""Whichever task the settings name, behind the one interface that every host translates to."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from tandem.engine.load import start_engine
+from tandem.hosts.backlog import Backlog
+from tandem.hosts.exchange import Exchange, Generation, Hooks
+from tandem.schemas.body import parse_body
+from tandem.settings import Settings
+from tandem.tasks import answer, tokens
+from tandem.tasks.defaults import with_default_model
+
+log = logging.getLogger(__name__)
+
+_EXIT_DELAY_S = 1  # for the last errors to be delivered
+_PARSERS = {"generate": parse_body, "answer": answer.parse, "tokens": tokens.parse}
+
+
+class Body(NamedTuple):
+    data: bytes
+    headers: Mapping[str, str]  # lower-case names
+
+
+class Workload(Protocol):
+    def open(self, bodies: Sequence[Body], hooks: Hooks) -> list[Exchange]:
+        """Bodies that are given together are computed together. One that is refused is done at once."""
+
+    def wait(self, is_ready: Callable[[], object], timeout_s: float | None = None) -> None:
+        """Let the work go on until `is_ready()`."""
+
+    def close(self) -> None: ...
+
+    def pieces(self, exchange: Exchange) -> Iterator[str]:
+        """All the rest of an answer, waiting for each piece."""
+        while not exchange.is_done:
+            self.wait(lambda: exchange.has_news)
+            if piece := exchange.take():
+                yield piece
+
+
+def start_workload(settings: Settings, on_failure: Callable[[str], None] | None = None) -> Workload:
+    """Load and warm the model. `on_failure` is called if it can serve no more."""
+    settings = with_default_model(settings)
+    return _OnEngine(settings, on_failure) if settings.task in _PARSERS else _InBatches(settings)
+
+
+def exit_soon(reason: str) -> None:
+    """The host restarts a group whose process has ended. The engine's thread may be beyond asking."""
+    log.error("exiting, to be restarted: %s", reason)
+    threading.Timer(_EXIT_DELAY_S, os._exit, [1]).start()
+
+
+class _OnEngine(Workload):
+    def __init__(self, settings: Settings, on_failure: Callable[[str], None] | None) -> None:
+        self._settings, self._parse = settings, _PARSERS[settings.task]
+        self._engine = start_engine(settings, on_failure)
+
+    def open(self, bodies: Sequence[Body], hooks: Hooks) -> list[Exchange]:
+        opened = [Generation(self._engine, hooks, partial(self._parse, *body, self._settings)) for body in bodies]
+        if opened:
+            self._engine.submit([job for exchange in opened for job in exchange.jobs])
+        return list(opened)
+
+    def wait(self, is_ready: Callable[[], object], timeout_s: float | None = None) -> None:
+        self._engine.wait(is_ready, timeout_s)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class _InBatches(Workload):
+    """Computes on the thread that waits, and so may overrun a timeout by one batch."""
+
+    def __init__(self, settings: Settings) -> None:
+        from tandem.tasks.embed import Embed
+        from tandem.tasks.summarize import Summarize
+
+        self._backlog = Backlog(Summarize(settings) if settings.task == "summarize" else Embed(settings))
+
+    def open(self, bodies: Sequence[Body], hooks: Hooks) -> list[Exchange]:
+        return [self._backlog.add(*body, hooks) for body in bodies]
+
+    def wait(self, is_ready: Callable[[], object], timeout_s: float | None = None) -> None:
+        while not is_ready() and self._backlog.run_batch() and timeout_s is None:
+            pass
+
+    def close(self) -> None:
+        """There is no thread or process to end."""

@@ -1,0 +1,1 @@
+"""What each `option.task` does, written once for every host."""

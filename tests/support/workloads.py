@@ -1,0 +1,95 @@
+"""Tiny T5s and encoders, and what transformers and sentence-transformers make of the tasks."""
+
+import torch
+import transformers
+from click.testing import CliRunner
+from tokenizers import processors
+
+from support.tiny import CORPUS, END, NUM_ROWS, byte_level_tokenizer
+from tandem.cli.export import export as export_command
+
+WORDS = CORPUS.split()
+QUESTION = "### 질문: {}\n\n### 답변:"
+
+
+def passage(num_words, start=0):
+    return " ".join(WORDS[(start + index) % len(WORDS)] for index in range(num_words))
+
+
+def _save(auto, config, folder, noise):
+    torch.manual_seed(0)
+    model = auto.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += noise * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+
+
+def _save_tokenizer(folder, **options):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"$A {END}", special_tokens=[(END, 0)])
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, pad_token=END, **options)
+    wrapped.save_pretrained(folder)
+
+
+def tiny_t5(folder, kind="t5", **changes):
+    """In `model/` and `tokenizer/`. With many end tokens, its searches end at many lengths."""
+    shape = {"d_model": 32, "d_kv": 12, "d_ff": 48, "num_layers": 2, "num_heads": 2, "vocab_size": 500}
+    ids = {"eos_token_id": 0, "pad_token_id": 1, "decoder_start_token_id": 1}
+    config = transformers.AutoConfig.for_model(kind, **shape | ids | changes)
+    _save(transformers.AutoModelForSeq2SeqLM, config, folder / "model", 0.2)
+    _save_tokenizer(folder / "tokenizer")
+    return folder
+
+
+def tiny_encoder(folder, kind="bert"):
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=NUM_ROWS, max_position_embeddings=130, **shape)
+    _save(transformers.AutoModel, config, folder, 0.2)
+    _save_tokenizer(folder, model_max_length=128)
+    return folder
+
+
+def summaries(model, tokenizer, texts):
+    """One text at a time, as it is given."""
+    t5 = transformers.AutoModelForSeq2SeqLM.from_pretrained(model, dtype=torch.float32)
+    tokenize = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    search = {"num_beams": 4, "no_repeat_ngram_size": 2, "min_length": 30, "max_length": 50, "early_stopping": True}
+    inputs = (tokenize(text, truncation=True, max_length=512, return_tensors="pt").input_ids for text in texts)
+    found = (t5.generate(ids, attention_mask=torch.ones_like(ids), **search)[0] for ids in inputs)
+    return [tokenize.decode(ids, skip_special_tokens=True) for ids in found]
+
+
+def embeddings(model, texts):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(model), device="cpu").encode(texts, normalize_embeddings=True)
+
+
+def check_samples(oracle, prompt, length, num_samples, samples):
+    """Every new token must be one that top-k 50, top-p 0.95 and the bigram ban leave, by transformers' reckoning."""
+    end = oracle.model.config.eos_token_id
+    ban = transformers.NoRepeatNGramLogitsProcessor(2)
+    # A hair wider, for tokens that rounding puts on the other side of the line.
+    filters = transformers.LogitsProcessorList(
+        [ban, transformers.TopKLogitsWarper(51), transformers.TopPLogitsWarper(0.955)]
+    )
+    assert len(samples) == num_samples and len({len(sample) for sample in samples}) == 1
+    lengths = []
+    for sample in samples:
+        assert sample[: len(prompt)] == prompt
+        new = sample[len(prompt) :]
+        lengths.append(new.index(end) + 1 if end in new else length)
+        assert set(new[lengths[-1] :]) <= {end}
+        log_probs = oracle.log_probs(sample)
+        for place in range(len(prompt), len(prompt) + lengths[-1]):
+            assert filters(torch.tensor([sample[:place]]), log_probs[place - 1 : place])[0, sample[place]].isfinite()
+    assert len(samples[0]) == len(prompt) + max(lengths) <= len(prompt) + length
+    return lengths
+
+
+def export(host, task, model, name, out, *flags, **options):
+    pairs = [part for key, value in options.items() for part in ("-o", f"option.{key}={value}")]
+    arguments = [host, "--task", task, "--model", model, "--name", name, "--out", out, *flags, *pairs]
+    CliRunner().invoke(export_command, list(map(str, arguments)), catch_exceptions=False, standalone_mode=False)
+    return out / (name if host == "triton" else f"{name}.mar")

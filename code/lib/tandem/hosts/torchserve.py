@@ -1,0 +1,65 @@
+"""TorchServe's handler contract. Bodies and answers are those of DJL."""
+
+import json
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from tandem.errors import TandemError
+from tandem.hosts.exchange import Hooks
+from tandem.hosts.hosted import hosted_settings
+from tandem.hosts.manifest import FILE_NAME, Manifest
+from tandem.hosts.workload import Body, Workload, exit_soon, start_workload
+from tandem.schemas.call import JSON, error_body
+
+_workload: Workload | None = None  # TorchServe gives each worker its own process
+
+
+def handle(requests: list[Mapping[str, Any]] | None, context: Any) -> list[bytes] | None:
+    """Answer one batch. The first call has no requests, and loads the model."""
+    global _workload
+    if _workload is None:
+        _workload = _load(context.system_properties)
+    if requests is None:
+        return None
+    bodies = [_body(request, context.get_all_request_header(index)) for index, request in enumerate(requests)]
+    answers = []
+    for index, exchange in enumerate(_workload.open(bodies, Hooks())):
+        # Even a stream goes whole: sending a chunk would fix the status of every request in the batch.
+        answer = "".join(_workload.pieces(exchange))
+        if exchange.refusal:
+            answer = error_body(exchange.refusal)
+            context.set_response_status(exchange.refusal.status, HTTPStatus(exchange.refusal.status).phrase, index)
+        context.set_response_content_type(index, exchange.content_type)
+        answers.append(answer.encode())
+    return answers
+
+
+def _load(system: Mapping[str, Any]) -> Workload:
+    for chatty in ("httpx", "httpx2"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    folder = Path(system["model_dir"])
+    manifest = Manifest.read(folder)
+    if manifest is None:
+        raise TandemError(f"{folder} has no {FILE_NAME}: make the archive with `tandem export torchserve`")
+    options = manifest.options | {"option.task": manifest.task}
+    return start_workload(hosted_settings(options, folder, system.get("gpu_id")), exit_soon)
+
+
+def _body(request: Mapping[str, Any], given: Mapping[str, Any]) -> Body:
+    """Undo TorchServe's decoding. Among its headers, each part of a request has a mapping with its own type."""
+    part = next((name for name in ("body", "data") if name in request), None)
+    headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
+    if part is None:
+        return Body(b"", headers)
+    value, stated = request[part], given.get(part)
+    content_type = stated["content-type"] if isinstance(stated, dict) else ""
+    if part == "data" or "content-type" not in headers:  # a form's field, or gRPC's
+        headers["content-type"] = content_type
+    if isinstance(value, bytes | bytearray):
+        return Body(bytes(value), headers)
+    if isinstance(value, str) and content_type != JSON:
+        return Body(value.encode(), headers)
+    return Body(json.dumps(value).encode(), headers | {"content-type": JSON})

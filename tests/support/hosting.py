@@ -1,0 +1,160 @@
+"""The real Triton Inference Server and the real TorchServe, as processes on loopback.
+
+Each is installed on first use into the user's cache folder, outside the virtual environment. TorchServe needs Java.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from support.servers import Client, Response, eventually
+
+HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem" / "servers"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_START_S = 400
+
+
+def _install(*requirements):
+    """The folder that holds these packages, without theirs. It appears whole or not at all."""
+    folder = HOME / "+".join([PYTHON, *requirements])
+    if not folder.is_dir():
+        HOME.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=HOME) as scratch:
+            command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--only-binary", ":all:"]
+            subprocess.run([*command, "--target", f"{scratch}/new", *requirements], check=True)
+            with contextlib.suppress(OSError):  # another run was quicker
+                Path(scratch, "new").rename(folder)
+    return folder
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+class Server(Client):
+    def __init__(self, process, port, log_path):
+        self.process, self.address, self._log_path = process, f"127.0.0.1:{port}", log_path
+        self.http = httpx.Client(base_url=f"http://{self.address}", timeout=300, trust_env=False)
+
+    @property
+    def log(self):
+        return self._log_path.read_text("utf-8", "replace")
+
+    def wait_for(self, url, is_ready):
+        def check():
+            assert self.process.poll() is None and "Backend worker process died" not in self.log, self.log[-6000:]
+            with contextlib.suppress(httpx.TransportError):
+                return is_ready(self.http.get(url))
+
+        eventually(check, _START_S)
+
+    def model(self, name):
+        """A client of one of TorchServe's models."""
+        return _Predictions(self.http, name)
+
+
+class _Predictions(Client):
+    def __init__(self, http, name):
+        self._http, self._path = http, f"/predictions/{name}"
+
+    def send(self, body, headers):
+        response = self._http.post(self._path, content=body, headers=headers)
+        return Response(response.status_code, dict(response.headers), [response.content])
+
+
+@contextlib.contextmanager
+def _running(command, port, scratch, environment):
+    """Exports carry their own Tandem, so PYTHONPATH does not lead to the checkout's."""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TS_CONFIG_FILE")}
+    with (scratch / "server.log").open("wb") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=scratch, env=inherited | environment, stdout=log, stderr=log, process_group=0
+        )
+    server = Server(process, port, scratch / "server.log")
+    try:
+        with server.http:
+            yield server
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextlib.contextmanager
+def triton(repository, *options):
+    """Triton 2.51, from NVIDIA's wheel. Its Python backend corrupts tensors under NumPy 2."""
+    root, numpy = _install("nvidia-pytriton==0.7.0") / "pytriton" / "tritonserver", _install("numpy==1.26.4")
+    stub = root / "backends" / "python" / "triton_python_backend_stub"
+    if not stub.is_symlink():
+        stub.unlink(missing_ok=True)
+        stub.symlink_to(f"../../python_backend_stubs/{PYTHON}/{stub.name}")
+    with tempfile.TemporaryDirectory() as name:
+        # The backend ignores PYTHONPATH, and takes its packages from the environment of the first python3 on PATH.
+        scratch = Path(name)
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", scratch / "env"], check=True)
+        inherit = f"{numpy}\nimport site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+        (scratch / "env" / "lib" / f"python{PYTHON}" / "site-packages" / "inherit.pth").write_text(inherit)
+        libraries = filter(None, [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")])
+        environment = {
+            "PATH": os.pathsep.join([f"{scratch}/env/bin", sysconfig.get_path("scripts"), os.environ["PATH"]]),
+            "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+        }
+        http, grpc = _free_ports(2)
+        command = [root / "bin" / "tritonserver", f"--model-repository={repository}"]
+        command += [f"--backend-directory={root}/backends", f"--cache-directory={root}/caches"]
+        command += [
+            "--http-address=127.0.0.1",
+            f"--http-port={http}",
+            "--grpc-address=127.0.0.1",
+            f"--grpc-port={grpc}",
+        ]
+        command += ["--allow-metrics=false", "--exit-timeout-secs=5", *options]
+        with _running(command, http, scratch, environment) as server:
+            server.grpc_address = f"127.0.0.1:{grpc}"
+            server.wait_for("/v2/health/ready", lambda response: response.status_code == 200)
+            yield server
+
+
+@contextlib.contextmanager
+def torchserve(store, **models):
+    """TorchServe 0.12, with these archives or folders of the store under these names."""
+    assert shutil.which("java"), "TorchServe needs Java 17"
+    home = _install("torchserve==0.12.0")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        inference, management, metrics, grpc, grpc_management = _free_ports(5)
+        settings = {
+            "inference_address": f"http://127.0.0.1:{inference}",
+            "management_address": f"http://127.0.0.1:{management}",
+            "metrics_address": f"http://127.0.0.1:{metrics}",
+            "grpc_inference_address": "127.0.0.1",
+            "grpc_inference_port": grpc,
+            "grpc_management_address": "127.0.0.1",
+            "grpc_management_port": grpc_management,
+            "default_workers_per_model": 1,
+            "number_of_gpu": 0,
+            "disable_system_metrics": "true",
+        }
+        (scratch / "config.properties").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        command = [sys.executable, "-c", "from ts.model_server import start; start()", "--start", "--foreground"]
+        command += ["--no-config-snapshots", "--disable-token-auth", "--ts-config", "config.properties"]
+        command += ["--model-store", store, "--models", *(f"{key}={file}" for key, file in models.items())]
+        # Its pid file and its workers' sockets go in the temporary folder.
+        environment = {"PYTHONPATH": str(home), "TMPDIR": name, "TEMP": name}
+        with _running(command, inference, scratch, environment) as server:
+            for model in models:
+                server.wait_for(f"http://127.0.0.1:{management}/models/{model}", lambda reply: '"READY"' in reply.text)
+            yield server

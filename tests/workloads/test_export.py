@@ -1,0 +1,91 @@
+"""What `tandem export` writes, and what it refuses."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from support import workloads
+from support.tiny import save, tiny_model
+from support.workloads import export
+from tandem.errors import TandemError
+from tandem.hosts.manifest import Manifest
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def config_of(folder):
+    return text_format.Parse((folder / "config.pbtxt").read_text("utf-8"), ModelConfig())
+
+
+def test_exports_share_a_folder_and_describe_themselves(tiny, tmp_path):
+    out, template = tmp_path / "모델 store", '질문 "{text}"\\\n'
+    answer = export("triton", "answer", tiny(), "qa", out, answer_template=template)
+    export("triton", "embed", workloads.tiny_encoder(tmp_path / "bert"), "qa2", out)
+    archive = export("torchserve", "tokens", tiny("gpt2"), "qa", out, max_rolling_batch_size=8)
+
+    assert names(out) == ["qa", "qa.mar", "qa2", "qa2_encode", "qa2_pool", "qa2_tokenize", "qa_stream"]
+    read = [Manifest.read(path) for path in (answer, archive)]
+    assert [(each.host, each.name, each.task, each.models) for each in read] == [
+        ("triton", "qa", "answer", ("qa", "qa_stream")),
+        ("torchserve", "qa", "tokens", ()),
+    ]
+    assert Manifest.read(out) is Manifest.read(answer / "config.pbtxt") is Manifest.read(out / "absent") is None
+    assert {key: value.string_value for key, value in config_of(answer).parameters.items()} == {
+        "huggingface_model": "model",
+        "max_output_length": "15",
+        "option.answer_template": template,
+    }
+    assert config_of(out / "qa2_encode").HasField("dynamic_batching")
+    assert "batchSize: 8\n" in zipfile.Path(archive, "model-config.yaml").read_text()
+    assert not any(path.is_symlink() for path in out.rglob("*"))
+
+
+def test_every_shard_and_a_separate_tokenizer_are_copied(tmp_path):
+    sharded = save(tiny_model("gpt2"), tmp_path / "sharded", max_shard_size="200KB")
+    assert names(export("triton", "tokens", sharded, "a", tmp_path / "out") / "model") == names(sharded)
+    t5 = workloads.tiny_t5(tmp_path / "t5")
+    written = export("triton", "summarize", t5, "b", tmp_path / "out")
+    assert [names(written / part) for part in ("model", "tokenizer")] == [names(t5 / "model"), names(t5 / "tokenizer")]
+
+
+def test_only_an_earlier_export_is_replaced_and_only_when_asked(tiny, tmp_path):
+    export("triton", "answer", tiny(), "m", tmp_path)
+    with pytest.raises(TandemError, match="add --replace"):
+        export("triton", "answer", tiny(), "m", tmp_path)
+    with pytest.raises(TandemError, match="no part of an export named m_stream"):
+        export("triton", "tokens", tiny(), "m_stream", tmp_path, "--replace")
+    export("triton", "tokens", tmp_path / "m" / "model", "m", tmp_path, "--replace")
+    assert names(tmp_path) == ["m"] and Manifest.read(tmp_path / "m").task == "tokens"
+    assert names(tmp_path / "m" / "model") == names(tiny())
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "options", "cause"),
+    [
+        ("answer", "../up", {}, "--name: should be"),
+        ("answer", "m", {"dtyp": "fp32"}, "option.dtyp is not known"),
+        ("answer", "m", {"answer_template": "no place"}, "should hold {text}"),
+        ("summarize", "m", {}, "needs a T5 model"),
+    ],
+)
+def test_a_mistake_is_named_and_writes_nothing(tiny, tmp_path, task, name, options, cause):
+    with pytest.raises(TandemError, match=cause):
+        export("torchserve", task, tiny(), name, tmp_path / "out", **options)
+    assert names(tmp_path) == []
+
+
+def test_the_command_needs_no_torch_and_answer_defaults_to_gemma(tmp_path):
+    program = (
+        "import sys; sys.modules.update(torch=None, transformers=None); from tandem.cli.export import export; export()"
+    )
+    arguments = ["torchserve", "--task", "ANSWER", "--name", "g", "--out", tmp_path, "--no-weights"]
+    subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+    options = json.loads(zipfile.Path(tmp_path / "g.mar", "tandem.json").read_text())["options"]
+    assert options == {"option.model_id": "google/gemma-2b"}

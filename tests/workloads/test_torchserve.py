@@ -1,0 +1,94 @@
+"""Exports under the real TorchServe."""
+
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+from support import workloads
+from support.hosting import torchserve
+from support.oracle import oracle_for
+from support.workloads import export, passage
+
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
+
+GPT2 = "openai-community/gpt2"
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return workloads.tiny_encoder(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tiny, encoder):
+    store = tmp_path_factory.mktemp("store")
+    export("torchserve", "tokens", GPT2, "gpt2", store)
+    export("torchserve", "embed", encoder, "bert", store)
+    # SageMaker's PyTorch image hands TorchServe the unpacked archive, by its path.
+    unpacked = tmp_path_factory.mktemp("unpacked")
+    zipfile.ZipFile(export("torchserve", "generate", tiny(), "gptj", store, dtype="fp32")).extractall(unpacked)
+    with torchserve(store, gpt2="gpt2.mar", bert="bert.mar", model=unpacked) as running:
+        yield running
+    shutil.rmtree(store)
+
+
+def test_every_request_of_a_mixed_batch_gets_its_own_answer_and_status(server):
+    good = [([15496, 11], 5, 2), ([464], 20, 4), (list(range(1000, 1040)), 1, 1), ([464, 886, 13, 198], 12, 3)]
+    bad = {
+        "text: token id 50257 is beyond": {"text": [50257], "length": 5, "num_samples": 1},
+        "num_samples: should be less than or equal to 128": {"text": [1], "length": 5, "num_samples": 10**6},
+        "length: should be at most 1023": {"text": [1], "length": 1024, "num_samples": 1},
+        "length: is missing": {"text": [1], "num_samples": 1},
+        "not valid JSON": b'{"text": [1',
+        "not valid utf-8": b'{"text": "\xff"}',
+    }
+    bodies = [{"text": text, "length": length, "num_samples": count} for text, length, count in good]
+    before = server.log.count("Backend received inference")
+    replies = server.model("gpt2").post_together([*bodies, *bad.values()])
+    for asked, reply in zip(good, replies, strict=False):
+        assert (reply.status, reply.headers["content-type"]) == (200, "application/json")
+        workloads.check_samples(oracle_for(GPT2), *asked, reply.json())
+    for cause, reply in zip(bad, replies[len(good) :], strict=True):
+        assert reply.status == 400 and cause in reply.json()["error"]
+    assert 0 < server.log.count("Backend received inference") - before < len(replies)
+    assert len({tuple(sample) for sample in replies[1].json()}) > 1
+
+
+@pytest.mark.parametrize(
+    ("encoding", "content_type"),
+    [
+        ("utf-8", None),
+        ("utf-8", "text/plain"),
+        ("utf-8", "Application/JSON; charset=UTF-8"),
+        ("utf-8-sig", "application/json"),
+        ("utf-16", "application/json"),
+    ],
+)
+def test_ordinary_bodies_behave_as_clean_ones(server, encoding, content_type):
+    body = {"text": [15496, 11], "length": 5, "num_samples": 2, "seed": 3}
+    raw = json.dumps(body, indent=1).replace("\n", "\r\n").encode(encoding)
+    assert server.model("gpt2").post(raw, content_type).json() == server.model("gpt2").post(body).json()
+
+
+def test_json_sent_as_a_form_is_told_what_to_change(server):
+    reply = server.model("gpt2").post(b'{"text": [1]}', "application/x-www-form-urlencoded")
+    assert reply.status == 400 and "Content-Type: application/json" in reply.text
+
+
+def test_gptj_generates_and_a_stream_comes_whole(server, oracle):
+    body = {"inputs": "Hello world!", "parameters": {"max_new_tokens": 12}}
+    whole, streamed, empty = server.model("model").post_together([body, body | {"stream": True}, {"inputs": ""}])
+    assert whole.json() == {"generated_text": oracle.text("Hello world!", 12)}
+    assert streamed.lines()[-1]["generated_text"] == oracle.text("Hello world!", 12)
+    assert empty.status == 400 and "Hello world" not in server.log
+
+
+def test_a_text_is_the_same_however_it_is_sent(server, encoder):
+    text, bert = f'"{passage(9)}" café', server.model("bert")
+    replies = [bert.post({"inputs": text}), bert.post(text), bert.post(text.encode(), "text/plain")]
+    replies.append(bert.post(text.encode("latin-1"), "text/plain; charset=ISO-8859-1"))
+    replies.append(server.http.post("/predictions/bert", files={"data": ("a.txt", text.encode(), "text/plain")}))
+    assert abs(np.array([reply.json() for reply in replies]) - workloads.embeddings(encoder, [text])).max() < 1e-5

@@ -141,6 +141,8 @@ class Rollout:
         state = endpoint.own_state()
         if state and state["EndpointStatus"] not in ("InService", "Failed"):
             raise TandemError(f"the endpoint is {state['EndpointStatus']}")
+        if state and state["EndpointConfigName"] not in (previous, self._version.name):
+            raise TandemError("another deployment has changed the endpoint")
         if not state or not previous or state["EndpointStatus"] == "Failed":
             if state:
                 endpoint.remove()

@@ -52,15 +52,22 @@ def _service_model(service: str) -> Any:
     return botocore.session.Session().get_service_model(service)
 
 
-def _faults(shape: Any, value: Any, where: str) -> Iterator[str]:
+def _matches(pattern: str, value: str) -> bool:
     import regex  # the patterns use Unicode classes
 
+    try:
+        return bool(regex.fullmatch(pattern, value))
+    except regex.error:  # a few are valid only in Java, and are left to AWS
+        return True
+
+
+def _faults(shape: Any, value: Any, where: str) -> Iterator[str]:
     limits = shape.metadata
     if shape.type_name == "structure":
         for name, member in value.items():
             yield from _faults(shape.members[name], member, f"{where}.{name}")
         return
-    is_sized = isinstance(value, str | list | dict)
+    is_sized = isinstance(value, str | bytes | list | dict)
     size = len(value) if is_sized else value
     if "min" in limits and size < limits["min"]:
         yield f"{where}: {'its length ' * is_sized}should be at least {limits['min']} (got {size})"
@@ -71,5 +78,5 @@ def _faults(shape: Any, value: Any, where: str) -> Iterator[str]:
             yield from _faults(shape.member, item, where)
     elif "enum" in limits and value not in limits["enum"]:
         yield f"{where}: {quote(value)} is not one of its choices"
-    elif "pattern" in limits and isinstance(value, str) and not regex.fullmatch(limits["pattern"], value):
+    elif "pattern" in limits and isinstance(value, str) and not _matches(limits["pattern"], value):
         yield f"{where}: should match {limits['pattern']} (got {quote(value)})"

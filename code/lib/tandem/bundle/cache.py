@@ -14,7 +14,7 @@ def fingerprint(value: object) -> str:
 
 def cached_folder(kind: str, key: object, fill: Callable[[Path], None]) -> Path:
     """The folder that `fill` made for this key. One that was cut short is never seen."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "tandem" / kind
+    root = Path(os.environ.get("TANDEM_CACHE") or Path.home() / ".cache" / "tandem").absolute() / kind
     folder = root / fingerprint(key)[:24]
     if not folder.is_dir():
         root.mkdir(parents=True, exist_ok=True)

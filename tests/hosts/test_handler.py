@@ -26,10 +26,10 @@ def test_a_reset_forgets_every_request_and_frees_its_pages(tiny, monkeypatch):
         step(service, [b'{"inputs": "Hi", "parameters": {"max_new_tokens": 300, "ignore_eos": true}}'] * 3)
         [record] = step(service, [b""], reset_rollingbatch="true")
         assert b"the body is empty" in record
-        scheduler = service._engine._scheduler
+        scheduler = service._workload._engine._scheduler
         assert scheduler.is_idle and scheduler.pool.num_free == scheduler.pool.num_pages
     finally:
-        service._engine.close()
+        service._workload.close()
 
 
 def test_active_workers_are_refused_with_several_ranks(monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tandem import __version__
-from tandem.cli import bundles, deploy, endpoints, local
+from tandem.cli import bundles, deploy, endpoints, export, local
 from tandem.errors import TandemError
 
 
@@ -30,7 +30,7 @@ def main() -> None:
 
 for command in (local.serve, local.generate, bundles.init):
     main.add_command(command)
-for command in (bundles.check, bundles.package, deploy.plan, deploy.deploy):
+for command in (bundles.check, bundles.package, export.export, deploy.plan, deploy.deploy):
     main.add_command(command)
 for command in (endpoints.invoke, endpoints.status, endpoints.logs, endpoints.delete):
     main.add_command(command)

@@ -46,7 +46,8 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
 
         description = Description.read(source.folder, settings.trust_remote_code)
         runtime, context = choose_runtime(description, settings, degree), choose_context(description, settings)
-        vocabulary, generation = Vocabulary(description.tokenizer()), description.generation_config()
+        tokenizer = description.tokenizer(is_needed=settings.task != "tokens")
+        vocabulary, generation = Vocabulary(tokenizer), description.generation_config()
         if settings.load_format != "dummy":
             source.fetch_weights()
 

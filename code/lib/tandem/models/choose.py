@@ -15,6 +15,8 @@ Runtime = Literal["fused", "deepspeed"]
 def choose_runtime(description: Description, settings: Settings, degree: int) -> Runtime:
     family = FAMILIES.get(description.kind)
     obstacle = family(description.config).obstacle() if family else "it is neither GPT-J nor GPT-NeoX"
+    if settings.quantize == "nf4" or settings.torch_compile:
+        obstacle = "option.quantize=nf4 and option.torch_compile work on transformers' models"
     if obstacle and settings.runtime == "fused":
         raise TandemError(f"option.runtime=fused cannot serve this {description.kind} model: {obstacle}")
     runtime: Runtime = "deepspeed" if obstacle or settings.runtime == "deepspeed" else "fused"
@@ -55,10 +57,6 @@ def load_model(description: Description, settings: Settings, placement: Placemen
     if choose_runtime(description, settings, placement.degree) == "fused":
         family = FAMILIES[description.kind](description.config)
         return load_fused(family, None if is_random else description.folder, placement, context)
-    from tandem.models.adapted import LISTED, adapt
-    from tandem.models.pretrained import load_pretrained, swap_products
+    from tandem.models.adapted import load_adapted
 
-    model = load_pretrained(description, is_random, placement)
-    if description.kind in LISTED:  # another may read a layer's weight without calling the layer
-        swap_products(model, placement)
-    return adapt(model, placement, context)
+    return load_adapted(description, settings, placement, context)

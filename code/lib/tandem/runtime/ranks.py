@@ -131,14 +131,19 @@ def _hang_up(connection: Connection) -> None:
         end.shutdown(socket.SHUT_RDWR)
 
 
-def _meeting_place() -> str:
-    """A launcher gives each of its groups a port of its own. Nothing listens on it: it only names the socket."""
+def socket_folder() -> Path:
+    """Where this user's processes find one another."""
     folder = Path("/tmp") / f"tandem-{os.getuid()}"  # TMPDIR can be too long for a socket's name
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:  # messages are pickled, so nobody else may connect
         raise TandemError(f"{folder} should belong to this user alone: remove it")
-    return str(folder / f"{os.environ.get('MASTER_PORT', os.getppid())}.sock")
+    return folder
+
+
+def _meeting_place() -> str:
+    """A launcher gives each of its groups a port of its own. Nothing listens on it: it only names the socket."""
+    return str(socket_folder() / f"{os.environ.get('MASTER_PORT', os.getppid())}.sock")
 
 
 def _await_followers(degree: int) -> list[Link]:

@@ -28,5 +28,7 @@ def handle(inputs: Any) -> Any:
     return tandem.handle(inputs, preprocess, postprocess)
 
 
+register_adapter = handle  # DJL makes an empty call by this name for each folder in adapters/
+
 if __name__ == "__main__":
     tandem.run_once("Hello world!", CODE.parent, preprocess, postprocess)

@@ -28,6 +28,7 @@ class Job:
     seed: int
     end_tokens: frozenset[int] = frozenset()
     suppressed: tuple[int, ...] = ()
+    adapter: int = 0  # counted from 1
     # The engine's thread appends, and the submitter pops. It ends with each sample's completion, or one failure.
     events: deque[Event | Failure] = field(default_factory=deque)
 
@@ -66,6 +67,7 @@ class Admission:
     defaults: GenerationDefaults
     context: int  # tokens of prompt and continuation together
     num_rows: int  # of the model's embedding table
+    adapters: tuple[str, ...] = ()
 
     def admit(self, request: Request) -> Job:
         prompt = self._encode(request.prompt) if request.prompt_ids is None else self._copy_ids(request.prompt_ids)
@@ -83,7 +85,16 @@ class Admission:
             seed=secrets.randbits(63) if asked.seed is None else asked.seed,
             end_tokens=frozenset(asked.stop_token_ids).union(() if asked.ignore_eos else self.defaults.end_tokens),
             suppressed=self.defaults.suppressed,
+            adapter=self._number(request.adapter),
         )
+
+    def _number(self, adapter: str | None) -> int:
+        if adapter is None or adapter == "":
+            return 0
+        if adapter not in self.adapters:
+            known = ", ".join(self.adapters) or "none"
+            raise BadRequest(f"adapters: there is no adapter {quote(adapter)}; this model has {known}")
+        return self.adapters.index(adapter) + 1
 
     def _encode(self, text: str) -> list[int]:
         if not isinstance(text, str):

@@ -40,7 +40,7 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
     degree = choose_degree(settings, launch)
     # The followers import while rank 0 reads and downloads, which it does once for all of them.
     with contextlib.closing(Followers(degree, launch, on_lost)) as followers:
-        from tandem.models.choose import choose_context, choose_runtime
+        from tandem.models.choose import adapters_of, choose_context, choose_runtime
         from tandem.models.description import Description
         from tandem.runtime.leader import lead
 
@@ -69,7 +69,13 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
             )
             yield Loaded(
                 runner,
-                Admission(vocabulary, defaults, min(context, cache_tokens), rank.num_rows),
+                Admission(
+                    vocabulary,
+                    defaults,
+                    min(context, cache_tokens),
+                    rank.num_rows,
+                    tuple(adapters_of(description, settings)),
+                ),
                 Limits(
                     rank.max_sequences,
                     rank.max_tokens,

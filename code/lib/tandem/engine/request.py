@@ -80,3 +80,4 @@ class Request:
     # Lower-case names; SageMaker's custom attributes are among them.
     headers: Mapping[str, str] = field(default_factory=dict)
     prompt_ids: list[int] | None = None  # if set, the model gets these in place of `prompt`
+    adapter: str | None = None  # the name of a folder in adapters/

@@ -48,11 +48,11 @@ class Sequence:
         self._generated: list[Token] = []
 
     def page_key(self, index: int) -> bytes:
-        """Stands for every token up to the end of that page. A strong hash, since a collision is a wrong text."""
+        """Stands for the adapter and every token to that page's end. A strong hash: a collision is a wrong text."""
         keys = self._page_keys
         while len(keys) <= index:
             page = array("q", self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + page.tobytes()).digest())
+            keys.append(hashlib.sha256((keys[-1] if keys else self.job.adapter.to_bytes(4)) + page.tobytes()).digest())
         return keys[index]
 
     def next_pick(self, logits: int, index: int, guesses: list[int] | None) -> Pick:

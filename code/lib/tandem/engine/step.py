@@ -15,6 +15,7 @@ class Step:
         self._copies = copies
         self._chunks: list[Chunk] = []
         self._tokens: list[int] = []
+        self._adapters: list[int] = []
         self._carried: list[tuple[int, int]] = []
         self._rows: list[int] = []
         self._picks: list[Pick] = []
@@ -25,14 +26,17 @@ class Step:
 
     @property
     def plan(self) -> StepPlan:
-        picks = self._picks
-        return StepPlan(self._chunks, self._tokens, self._rows, picks, len(picks), self._carried, self._copies)
+        picks, adapters = self._picks, self._adapters if any(self._adapters) else ()
+        return StepPlan(
+            self._chunks, self._tokens, self._rows, picks, len(picks), self._carried, self._copies, adapters
+        )
 
     def add(self, sequence: Sequence, count: int) -> None:
         """Cache the sequence's next `count` tokens. If they are its last, pick another."""
         tokens, start = self._tokens, sequence.num_cached
         end = sequence.num_cached = start + count
         self._chunks.append(Chunk(start, count, sequence.pages))
+        self._adapters.append(sequence.job.adapter)
         if start < len(sequence.tokens):
             tokens += sequence.tokens[start:end]
         else:
@@ -68,6 +72,7 @@ class Step:
         for index, guess in enumerate(guesses):
             self._assumptions[len(self._picks)] = (sequence.length, guess)
             self._chunks.append(Chunk(sequence.length - 1, 1, sequence.pages))
+            self._adapters.append(sequence.job.adapter)
             self._rows.append(len(self._tokens))
             self._tokens.append(guess)
             self.add_pick(sequence, guesses[:index])

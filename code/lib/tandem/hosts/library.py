@@ -19,7 +19,7 @@ class Engine:
     >>> with Engine("EleutherAI/pythia-160m", dtype="fp32") as engine:
     ...     print(engine.generate("Hello world!", max_new_tokens=20).text)
 
-    `settings` are those of `serving.properties`, less `option.`. `parameters` are those of a request.
+    `settings` are those of `serving.properties`, less `option.`. `parameters` are those of a request, and `adapter`.
     """
 
     def __init__(self, model_id: str | os.PathLike[str], **settings: Any) -> None:
@@ -55,7 +55,8 @@ class Engine:
     def _admit(self, prompt: Any, parameters: dict[str, Any]) -> Job:
         if parameters.get("return_full_text"):
             raise BadRequest("return_full_text is for HTTP clients: a completion holds the continuation alone")
-        return self._loop.admission.admit(Request(prompt, Parameters.parse(parameters)))
+        others = {name: value for name, value in parameters.items() if name != "adapter"}
+        return self._loop.admission.admit(Request(prompt, Parameters.parse(others), adapter=parameters.get("adapter")))
 
     def _admit_single(self, prompt: Any, parameters: dict[str, Any]) -> Job:
         job = self._admit(prompt, parameters)

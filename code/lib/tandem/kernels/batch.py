@@ -26,6 +26,7 @@ class ForwardBatch:
     positions: Tensor  # [row]
     owners: Tensor  # [row]: its span
     pages: Tensor  # [row]: where the row's key and value go
+    adapters: Tensor  # [row]: its adapter's number, or 0; empty if no row has one
     logit_rows: Tensor  # [logit]
     decode_tiles: Tensor  # [decode, 4]
     prefill_tiles: Tensor  # [tile, 4]
@@ -38,7 +39,12 @@ class PackedBatch:
     """A batch as one array, which reaches the device in one copy."""
 
     def __init__(
-        self, spans: Sequence[Span], tokens: Sequence[int], logit_rows: Sequence[int], table_width: int = 0
+        self,
+        spans: Sequence[Span],
+        tokens: Sequence[int],
+        logit_rows: Sequence[int],
+        adapters: Sequence[int] = (),
+        table_width: int = 0,
     ) -> None:
         starts, lengths, page_lists = zip(*spans, strict=True)
         tables = np.zeros((len(spans), table_width or max(map(len, page_lists))), np.int32)
@@ -62,6 +68,7 @@ class PackedBatch:
             positions,
             owners,
             tables[owners, positions // PAGE_SIZE],
+            np.array(adapters)[owners] if adapters else np.empty(0),
             np.array(logit_rows),
             decode_tiles,
             np.array(prefill_tiles).reshape(-1, 4),

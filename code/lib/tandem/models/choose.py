@@ -1,8 +1,10 @@
 """Which runtime serves a model, and whether it can at the degree asked for."""
 
+from pathlib import Path
 from typing import Literal
 
 from tandem.errors import TandemError
+from tandem.models.adapters import find_adapters
 from tandem.models.description import Description
 from tandem.models.families import FAMILIES
 from tandem.models.fused import load_fused
@@ -10,6 +12,10 @@ from tandem.models.placement import Model, Placement
 from tandem.settings import Settings
 
 Runtime = Literal["fused", "deepspeed"]
+
+
+def adapters_of(description: Description, settings: Settings) -> dict[str, Path]:
+    return find_adapters(description.folder, settings.model_dir)
 
 
 def choose_runtime(description: Description, settings: Settings, degree: int) -> Runtime:
@@ -20,6 +26,10 @@ def choose_runtime(description: Description, settings: Settings, degree: int) ->
     if obstacle and settings.runtime == "fused":
         raise TandemError(f"option.runtime=fused cannot serve this {description.kind} model: {obstacle}")
     runtime: Runtime = "deepspeed" if obstacle or settings.runtime == "deepspeed" else "fused"
+    if runtime == "deepspeed" and settings.quantize == "fp8":
+        raise TandemError("option.quantize=fp8 needs the fused runtime; int8 works on either")
+    if runtime == "deepspeed" and adapters_of(description, settings):
+        raise TandemError("an adapters/ folder needs the fused runtime; merge the adapter with `tandem import` instead")
     if degree > 1:
         _check_degree(description, runtime, degree)
     return runtime
@@ -56,7 +66,9 @@ def load_model(description: Description, settings: Settings, placement: Placemen
     is_random, context = settings.load_format == "dummy", choose_context(description, settings)
     if choose_runtime(description, settings, placement.degree) == "fused":
         family = FAMILIES[description.kind](description.config)
-        return load_fused(family, None if is_random else description.folder, placement, context)
+        return load_fused(
+            family, None if is_random else description.folder, adapters_of(description, settings), placement, context
+        )
     from tandem.models.adapted import load_adapted
 
     return load_adapted(description, settings, placement, context)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem.kernels.block import Gelu
+from tandem.models.adapters import LowRank
 from tandem.models.checkpoint import Weights
 from tandem.models.placement import Placement
 
@@ -46,6 +47,8 @@ class Family:
     EMBEDDING: ClassVar[str]
     FINAL_NORM: ClassVar[str]
     HEAD: ClassVar[str]
+    BLOCKS: ClassVar[str]
+    SECOND: ClassVar[tuple[str, str]]  # a block's modules that make the second product: attention's, then the MLP's
     dimensions: Dimensions
 
     def __init__(self, config: Any) -> None:
@@ -67,6 +70,25 @@ class Family:
     def block(self, weights: Weights, index: int, placement: Placement) -> BlockWeights:
         raise NotImplementedError
 
+    def low_rank(self, weights: Weights, index: int, module: str, pair: Affine, placement: Placement) -> LowRank:
+        """An adapter's (A, B) for one module of a block, laid out as `block` lays out that module's weight."""
+        (down, up), shares = pair, self._shares(placement)
+        heads, mlp = (share.stop - share.start for share in shares)
+        if module in self.SECOND:
+            part = self.SECOND.index(module)
+            down = torch.nn.functional.pad(down[:, shares[part]], (heads, 0) if part else (0, mlp))
+            return LowRank(down, torch.zeros(len(down)), up)
+        first_row, (down, shift, up) = self._low_rank_input(weights, index, module, pair, placement)
+        return LowRank(
+            down, shift, torch.nn.functional.pad(up, (0, 0, first_row, 3 * heads + mlp - first_row - len(up)))
+        )
+
+    def _low_rank_input(
+        self, weights: Weights, index: int, module: str, pair: Affine, placement: Placement
+    ) -> tuple[int, LowRank]:
+        """For a module of the first product: where its outputs start, and its factors for those outputs alone."""
+        raise NotImplementedError
+
     def _shares(self, placement: Placement) -> tuple[slice, slice]:
         return placement.share(self.dimensions.width), placement.share(self.dimensions.mlp_width)
 
@@ -82,6 +104,7 @@ def _shapes_of(name: str, *shape: int, bias: bool = True) -> dict[str, tuple[int
 
 class GptJ(Family):
     EMBEDDING, FINAL_NORM, HEAD = "transformer.wte", "transformer.ln_f", "lm_head"
+    BLOCKS, SECOND = "transformer.h", ("attn.out_proj", "mlp.fc_out")
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -100,7 +123,7 @@ class GptJ(Family):
         width, mlp_width = self.dimensions.width, self.dimensions.mlp_width
         shapes = self._outer_shapes(num_rows) | {"lm_head.bias": (num_rows,)}
         for index in range(self.dimensions.num_layers):
-            at = f"transformer.h.{index}"
+            at = f"{self.BLOCKS}.{index}"
             shapes |= _shapes_of(f"{at}.ln_1", width)
             shapes |= {f"{at}.attn.{name}_proj.weight": (width, width) for name in ("q", "k", "v", "out")}
             shapes |= _shapes_of(f"{at}.mlp.fc_in", mlp_width, width) | _shapes_of(f"{at}.mlp.fc_out", width, mlp_width)
@@ -108,7 +131,7 @@ class GptJ(Family):
 
     def block(self, weights: Weights, index: int, placement: Placement) -> BlockWeights:
         def read(name: str, *part: slice) -> Tensor:
-            return weights[f"transformer.h.{index}.{name}"][part].to(placement.device)
+            return weights[f"{self.BLOCKS}.{index}.{name}"][part].to(placement.device)
 
         heads, mlp = self._shares(placement)
         rows = [*(read(f"attn.{name}_proj.weight", heads) for name in "qkv"), read("mlp.fc_in.weight", mlp)]
@@ -120,11 +143,19 @@ class GptJ(Family):
             second=(torch.cat(columns, 1), read("mlp.fc_out.bias")),
         )
 
+    def _low_rank_input(
+        self, weights: Weights, index: int, module: str, pair: Affine, placement: Placement
+    ) -> tuple[int, LowRank]:
+        (down, up), (heads, mlp) = pair, self._shares(placement)
+        part = ("attn.q_proj", "attn.k_proj", "attn.v_proj", "mlp.fc_in").index(module)
+        return part * (heads.stop - heads.start), LowRank(down, torch.zeros(len(down)), up[mlp if part == 3 else heads])
+
 
 class GptNeoX(Family):
     """Attention and the MLP each have a norm of the same input, so both norms fold into the first product."""
 
     EMBEDDING, FINAL_NORM, HEAD = "gpt_neox.embed_in", "gpt_neox.final_layer_norm", "embed_out"
+    BLOCKS, SECOND = "gpt_neox.layers", ("attention.dense", "mlp.dense_4h_to_h")
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -162,12 +193,12 @@ class GptNeoX(Family):
                 "mlp.dense_h_to_4h": (mlp_width, width),
                 "mlp.dense_4h_to_h": (width, mlp_width),
             }.items():
-                shapes |= _shapes_of(f"gpt_neox.layers.{index}.{name}", *shape)
+                shapes |= _shapes_of(f"{self.BLOCKS}.{index}.{name}", *shape)
         return shapes
 
     def block(self, weights: Weights, index: int, placement: Placement) -> BlockWeights:
         def read(name: str, *part: Any) -> Tensor:
-            return weights[f"gpt_neox.layers.{index}.{name}"][part].to(placement.device, torch.float32)
+            return weights[f"{self.BLOCKS}.{index}.{name}"][part].to(placement.device, torch.float32)
 
         def fold(norm: str, linear: str, rows: slice | Tensor) -> Affine:
             """W (g x + b) + c is (W g) x + (W b + c), where x is normalised and no more."""
@@ -186,6 +217,16 @@ class GptNeoX(Family):
             first=(torch.cat([attention[0], hidden[0]]), torch.cat([attention[1], hidden[1]])),
             second=(torch.cat(columns, 1), read("attention.dense.bias") + read("mlp.dense_4h_to_h.bias")),
         )
+
+    def _low_rank_input(
+        self, weights: Weights, index: int, module: str, pair: Affine, placement: Placement
+    ) -> tuple[int, LowRank]:
+        (down, up), rows = pair, self._attention_rows(placement)
+        is_attention = module == "attention.query_key_value"
+        norm = f"{self.BLOCKS}.{index}.{'input' if is_attention else 'post_attention'}_layernorm"
+        gain, bias = (weights[f"{norm}.{name}"].float() for name in ("weight", "bias"))
+        own = up[rows] if is_attention else up[self._shares(placement)[1]]
+        return 0 if is_attention else len(rows), LowRank(down * gain, down @ bias, own)
 
     def _attention_rows(self, placement: Placement) -> Tensor:
         """This rank's rows of [head, (Q, K, V), dim] in the order Q | K | V, with rotary halves made GPT-J's pairs."""

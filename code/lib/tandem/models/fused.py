@@ -1,6 +1,7 @@
 """The fused runtime's model: a layer is one norm, two matrix products and one all-reduce."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,41 +12,58 @@ from tandem.kernels.attention import attend
 from tandem.kernels.batch import ForwardBatch
 from tandem.kernels.block import Norm, add_norm, split
 from tandem.kernels.cache import CacheShape, PagedCache
+from tandem.models.adapters import LowRank, Mixture, load_adapters
 from tandem.models.checkpoint import RandomWeights, Weights, check_tensors, read_checkpoint
 from tandem.models.families import Affine, Family
 from tandem.models.linear import Linear, make_linear
+from tandem.models.lora import Pairs
 from tandem.models.placement import Placement
 
 # Old checkpoints store each block's causal mask, and GPT-NeoX's its rotary frequencies.
 STALE_BUFFER = re.compile(r".*\.\d+\.(attn|attention)\.(bias|masked_bias|rotary_emb\.inv_freq)")
 
 
+class _Product(NamedTuple):
+    base: Linear
+    adapters: Mixture | None
+
+    def __call__(self, x: Tensor, chosen: Tensor | None) -> Tensor:
+        y = self.base(x)
+        if self.adapters and chosen is not None:
+            self.adapters.add_to(y, x, chosen)
+        return y
+
+
 class _Block(NamedTuple):
     norm: Norm
-    first: Linear
-    second: Linear
+    first: _Product
+    second: _Product
 
 
-def load_fused(family: Family, folder: Path | None, placement: Placement, context: int) -> "FusedModel":
-    """With no folder, the weights are random."""
+def load_fused(
+    family: Family, folder: Path | None, adapters: Mapping[str, Path], placement: Placement, context: int
+) -> "FusedModel":
+    """With no folder, the weights are random, and adapters add nothing to them."""
     num_rows = family.config.vocab_size
     if folder is None:
-        return FusedModel(
-            family, RandomWeights(family.shapes(num_rows), placement.device), num_rows, placement, context
-        )
+        weights = RandomWeights(family.shapes(num_rows), placement.device)
+        return FusedModel(family, weights, [], num_rows, placement, context)
     tensors = {name: tensor for name, tensor in read_checkpoint(folder).items() if not STALE_BUFFER.fullmatch(name)}
     if (embedding := tensors.get(f"{family.EMBEDDING}.weight")) is not None:
         num_rows = len(embedding)  # a fine-tune's config.json can be out of date
         if family.config.tie_word_embeddings:
             tensors.setdefault(f"{family.HEAD}.weight", embedding)
     check_tensors(folder, tensors, family.shapes(num_rows))
-    return FusedModel(family, tensors, num_rows, placement, context)
+    pairs = load_adapters(adapters, family.shapes(num_rows), (family.EMBEDDING, family.HEAD))
+    return FusedModel(family, tensors, pairs, num_rows, placement, context)
 
 
 class FusedModel:
     """Ranks split the heads, the MLP and the output vocabulary. Each holds the whole embedding table."""
 
-    def __init__(self, family: Family, weights: Weights, num_rows: int, placement: Placement, context: int) -> None:
+    def __init__(
+        self, family: Family, weights: Weights, adapters: list[Pairs], num_rows: int, placement: Placement, context: int
+    ) -> None:
         size = self._size = family.dimensions
         device, (stored, arithmetic, _) = placement.device, placement.precision
         self._placement, self._num_rows = placement, num_rows
@@ -61,7 +79,7 @@ class FusedModel:
             weights[f"{family.HEAD}.bias"][self._own_rows] if has_bias else None,
             placement,
         )
-        self._blocks = [self._load_block(family, weights, index) for index in range(size.num_layers)]
+        self._blocks = [self._load_block(family, weights, adapters, index) for index in range(size.num_layers)]
         self._embedding = weights[f"{family.EMBEDDING}.weight"].to(device, stored, copy=True)
         self._final_norm = self._norm((weights[f"{family.FINAL_NORM}.weight"], weights[f"{family.FINAL_NORM}.bias"]))
 
@@ -77,13 +95,17 @@ class FusedModel:
         mixed = update.new_empty(len(update), sum(self._mixed_widths))  # the second product's input
         attention, mlp = mixed.split(self._mixed_widths, 1)
         attention = attention.unflatten(1, (-1, size.head_dim))
+        chosen = batch.adapters if len(batch.adapters) else None
 
         for block, pages in zip(self._blocks, cache.layers, strict=True):
-            query = split(block.first(add_norm(residual, update, block.norm)), turns, pages, batch, size.gelu, mlp)
+            query = split(
+                block.first(add_norm(residual, update, block.norm), chosen), turns, pages, batch, size.gelu, mlp
+            )
             attend(query, pages, batch, size.head_dim**-0.5, attention)
             if block is self._blocks[-1]:  # nothing reads the other rows again
                 mixed, residual = mixed.index_select(0, batch.logit_rows), residual.index_select(0, batch.logit_rows)
-            update = all_reduce(block.second(mixed))
+                chosen = None if chosen is None else chosen.index_select(0, batch.logit_rows)
+            update = all_reduce(block.second(mixed, chosen))
 
         logits = self._head(add_norm(residual, update, self._final_norm))
         if self._placement.degree == 1:
@@ -92,19 +114,28 @@ class FusedModel:
         padding = (self._own_rows.start, self._num_rows - self._own_rows.stop)
         return all_reduce(torch.nn.functional.pad(logits, padding))
 
-    def _load_block(self, family: Family, weights: Weights, index: int) -> _Block:
+    def _load_block(self, family: Family, weights: Weights, adapters: list[Pairs], index: int) -> _Block:
         placement = self._placement
         norm, first, (second, bias) = family.block(weights, index, placement)
+        firsts: list[tuple[int, LowRank]] = []
+        seconds: list[tuple[int, LowRank]] = []
+        for number, pairs in enumerate(adapters, 1):
+            for name, pair in pairs.items():
+                if (module := name.removeprefix(f"{family.BLOCKS}.{index}.")) != name:
+                    part = family.low_rank(weights, index, module, pair, placement)
+                    (seconds if module in family.SECOND else firsts).append((number, part))
         if placement.precision.quantize:
             # The norm's bias is a constant input. Applied before the weights are rounded, it gathers no error.
             shift = norm[1].to(first[0].device, torch.float32)
             folded = torch.cat([rows.float() @ shift for rows in first[0].split(1024)])
             norm, first = (norm[0], torch.zeros_like(shift)), (first[0], first[1] + folded)
-        return _Block(
-            self._norm(norm),
+            firsts = [(number, part._replace(shift=part.shift + part.down @ shift.cpu())) for number, part in firsts]
+        bases = (
             make_linear(*first, placement, fp8_from=2 * self._mixed_widths[0]),
             make_linear(second, bias if placement.rank == 0 else None, placement, fp8_from=0),
         )
+        mixtures = (Mixture(parts, placement) if parts else None for parts in (firsts, seconds))
+        return _Block(self._norm(norm), *map(_Product, bases, mixtures))
 
     def _norm(self, affine: Affine) -> Norm:
         weight, bias = (tensor.to(self._placement.device, torch.float32, copy=True) for tensor in affine)

@@ -41,7 +41,8 @@ class Executor:
         if self._graphs and self._graphs.covers(plan):
             batch, run = self._graphs.stage(plan)
         else:
-            packed = PackedBatch(plan.chunks, plan.tokens, plan.logit_rows or [0])  # no kernel takes zero rows
+            logit_rows = plan.logit_rows or [0]  # no kernel takes zero rows
+            packed = PackedBatch(plan.chunks, plan.tokens, logit_rows, plan.adapters)
             batch = packed.view(upload(packed.array, self._device))
             run = partial(self._model, batch, self.cache)
         if plan.carried:

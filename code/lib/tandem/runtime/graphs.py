@@ -57,7 +57,8 @@ class DecodeGraphs:
     def _pack(self, plan: StepPlan, size: int) -> PackedBatch:
         unused = size - len(plan.chunks)
         chunks = [*plan.chunks, *[Chunk(0, 1, (self._cache.spare_page,))] * unused]
-        return PackedBatch(chunks, [*plan.tokens, *[0] * unused], range(size), self._table_width)
+        adapters = [*plan.adapters, *[0] * (size - len(plan.adapters))]
+        return PackedBatch(chunks, [*plan.tokens, *[0] * unused], range(size), adapters, self._table_width)
 
     def _record(self, size: int) -> _Bucket:
         packed = self._pack(StepPlan((), (), (), (), 0), size)

@@ -49,6 +49,7 @@ class StepPlan:
     # (row, pick of the step before): tokens that had not reached the host when this step was planned.
     carried: Sequence[tuple[int, int]] = ()
     copies: Sequence[tuple[int, int]] = ()  # (from, to): pages to copy first
+    adapters: Sequence[int] = ()  # for each chunk, its adapter's number or 0; empty if none has one
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from tandem.engine.events import Completion, Event, Failure
 from tandem.engine.request import Request
 
 JSON = "application/json"
+ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 # Some clients split lines at the first three, and UTF-8 cannot hold the rest.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")

@@ -8,7 +8,7 @@ from typing import Any
 from tandem.engine.events import Event, Failure, Token
 from tandem.engine.request import Parameters, Request
 from tandem.errors import BadRequest, quote
-from tandem.schemas.call import JSON, Answer, Call, to_json
+from tandem.schemas.call import ADAPTER_HEADER, JSON, Answer, Call, to_json
 from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,10 @@ def parse(body: dict[str, Any], headers: Mapping[str, str], settings: Settings) 
     framing = _framing(body.get("stream", values.pop("stream", None)), headers, settings)
     parameters = _parameters(values)
     stream = framing != "json"
-    requests = [Request(prompt, parameters.model_copy(deep=True), stream, headers) for prompt in prompts]
+    requests = [
+        Request(prompt, Parameters.parse(vars(parameters)), stream, headers, adapter=adapter)  # each its own to edit
+        for prompt, adapter in zip(prompts, _adapters(body.get("adapters"), headers, len(prompts)), strict=True)
+    ]
     return Call(requests, _Reply(framing, requests, is_list=isinstance(inputs, list)), stream)
 
 
@@ -63,6 +66,15 @@ def read_prompts(inputs: Any) -> list[str]:
         if not isinstance(prompt, str):
             raise BadRequest(f"inputs[{index}]: should be a string (got {quote(prompt)})")
     return inputs
+
+
+def _adapters(given: Any, headers: Mapping[str, str], count: int) -> list[Any]:
+    """One for each prompt. Admission checks the names."""
+    if not isinstance(given, list):
+        return [headers.get(ADAPTER_HEADER) if given is None else given] * count
+    if len(given) != count:
+        raise BadRequest(f"adapters: should be one name, or one for each of the {count} prompts (got {len(given)})")
+    return given
 
 
 def _framing(stream: Any, headers: Mapping[str, str], settings: Settings) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tandem.engine.events import Event, Failure
 from tandem.engine.request import Parameters, Request
-from tandem.schemas.call import JSON, Answer, Call, error_body, to_json
+from tandem.schemas.call import ADAPTER_HEADER, JSON, Answer, Call, error_body, to_json
 from tandem.settings import Settings
 
 
@@ -19,7 +19,7 @@ def parse(prompt: str, headers: Mapping[str, str], settings: Settings) -> Call:
         top_p=settings.text_top_p,
         return_full_text=settings.text_return_full_text,
     )
-    return Call([Request(prompt, parameters, headers=headers)], _Reply())
+    return Call([Request(prompt, parameters, headers=headers, adapter=headers.get(ADAPTER_HEADER))], _Reply())
 
 
 class _Reply:

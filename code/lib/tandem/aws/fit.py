@@ -1,4 +1,4 @@
-"""Whether a model fits an instance, by arithmetic on its configuration. It mirrors `runtime/startup.py`."""
+"""Whether a model fits an instance, by arithmetic on its configuration. It mirrors `runtime/sizing.py`."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ SHARDABLE = ("gemma", "gptj", "llama", "mistral", "qwen2", "qwen3")  # by the de
 _RESERVED_BYTES = GIB  # CUDA's context, and the engine's margin
 _SAMPLER_BYTES = 40 * 256  # for each token id
 _STEP_TOKENS = 4096
+_QUANTIZED_BYTES = {"int8": 1, "fp8": 1, "nf4": 0.52}
 _USUAL_REQUEST_TOKENS = 256
 _MOST_REQUESTS = 256
 
@@ -41,11 +42,9 @@ class Fit:
     def weight_bytes(self) -> int:
         """On each GPU, which has the whole embedding."""
         shape = self.shape
-        if self._is_fused:
-            count = (shape.block_parameters + shape.table_parameters) // self.degree + shape.table_parameters
-        else:
-            count = shape.block_parameters // self.degree + shape.num_parameters - shape.block_parameters
-        return count * self._value_bytes
+        products = (shape.block_parameters + shape.table_parameters * self._is_fused) // self.degree
+        tables = shape.table_parameters * (1 if self._is_fused or shape.is_tied else 2)
+        return int(products * self._product_bytes) + tables * self._value_bytes
 
     @property
     def cache_tokens(self) -> int:
@@ -55,7 +54,8 @@ class Fit:
         scratch = activations * self._value_bytes + _SAMPLER_BYTES * shape.num_rows
         usable = int(self.instance.gpu.memory_mib * 2**20 * self.settings.gpu_memory_utilization)
         per_token = 2 * shape.num_layers * math.ceil(shape.num_kv_heads / self.degree) * shape.head_dim
-        return max(0, usable - self.weight_bytes - scratch - _RESERVED_BYTES) // (per_token * self._value_bytes)
+        per_token *= 1 if self.settings.kv_cache_dtype == "fp8" else self._value_bytes
+        return max(0, usable - self.weight_bytes - scratch - _RESERVED_BYTES) // per_token
 
     @property
     def batch_size(self) -> int:
@@ -66,7 +66,7 @@ class Fit:
     @property
     def tokens_per_s(self) -> float:
         """The most for one request: each token reads every weight but the embedding once."""
-        read_bytes = (self.shape.block_parameters + self.shape.table_parameters) * self._value_bytes
+        read_bytes = (self.shape.block_parameters + self.shape.table_parameters) * self._product_bytes
         return self.degree * self.instance.gpu.bandwidth_gb_s * 1e9 / read_bytes
 
     @property
@@ -78,10 +78,12 @@ class Fit:
             return f"{shape.num_heads} heads cannot be shared among {degree} GPUs"
         if degree > self.instance.num_gpus:
             return f"degree {degree} needs as many GPUs, and it has {self.instance.num_gpus}"
-        if self.dtype == "bf16" and not gpu.has_bf16:
+        if self.dtype == "bf16" and gpu.capability < 8:
             return f"the {gpu.name} has no bf16"
+        if "fp8" in (self.settings.quantize, self.settings.kv_cache_dtype) and gpu.capability < 8.9:
+            return f"the {gpu.name} has no fp8"
         if self.cache_tokens < (needed := self.settings.max_cache_tokens or self.context):
-            weights = f"{self.weight_bytes / GIB:.1f} GiB of {self.dtype} weights"
+            weights = f"{self.weight_bytes / GIB:.1f} GiB of {self.settings.quantize or self.dtype} weights"
             return f"{weights} on a {gpu.memory_mib / 1024:.1f} GiB {gpu.name} leave no room to cache {needed} tokens"
         loaded_gib = degree * shape.num_parameters * self._value_bytes / GIB
         if not self._is_fused and loaded_gib > 0.9 * self.instance.memory_gib:
@@ -95,7 +97,7 @@ class Fit:
         return {
             "instance_type": instance.name,
             "gpus": f"{instance.num_gpus} x {instance.gpu.name}",
-            "dtype": self.dtype,
+            "dtype": self.settings.quantize or self.dtype,
             "degree": self.degree,
             "full_requests": self.replicas * (tokens // self.context) if fits else None,
             "tokens_per_s": round(self.tokens_per_s) if fits else None,
@@ -105,7 +107,14 @@ class Fit:
 
     @property
     def _is_fused(self) -> bool:
-        return self.shape.kind in FUSED and self.settings.runtime != "deepspeed"
+        settings = self.settings
+        needs_transformers = settings.runtime == "deepspeed" or settings.quantize == "nf4" or settings.torch_compile
+        return self.shape.kind in FUSED and not needs_transformers
+
+    @property
+    def _product_bytes(self) -> float:
+        """For each weight of a matrix product."""
+        return _QUANTIZED_BYTES[self.settings.quantize] if self.settings.quantize else self._value_bytes
 
     @property
     def _value_bytes(self) -> int:

@@ -7,7 +7,7 @@ class Gpu(NamedTuple):
     name: str
     memory_mib: int
     bandwidth_gb_s: int  # the maker's figure
-    has_bf16: bool = True
+    capability: float  # CUDA's: bf16 came with 8.0, and fp8 with 8.9
 
 
 class Instance(NamedTuple):
@@ -40,13 +40,13 @@ _SIZES = {
 }
 _FAMILIES = {
     # The T4's error correction takes one of its 16 GiB.
-    "g4dn": (Gpu("T4", 15360, 320, has_bf16=False), dict(list(_SIZES.items())[:6])),
-    "g6": (Gpu("L4", 22888, 300), _SIZES),
-    "g5": (Gpu("A10G", 22888, 600), _SIZES),
-    "g6e": (Gpu("L40S", 45776, 864), {size: (gpus, 2 * memory) for size, (gpus, memory) in _SIZES.items()}),
-    "p4d": (Gpu("A100", 40960, 1555), {"24xlarge": (8, 1152)}),
-    "p4de": (Gpu("A100", 81920, 2039), {"24xlarge": (8, 1152)}),
-    "p5": (Gpu("H100", 81920, 3350), {"4xlarge": (1, 256), "48xlarge": (8, 2048)}),
+    "g4dn": (Gpu("T4", 15360, 320, 7.5), dict(list(_SIZES.items())[:6])),
+    "g6": (Gpu("L4", 22888, 300, 8.9), _SIZES),
+    "g5": (Gpu("A10G", 22888, 600, 8.6), _SIZES),
+    "g6e": (Gpu("L40S", 45776, 864, 8.9), {size: (gpus, 2 * memory) for size, (gpus, memory) in _SIZES.items()}),
+    "p4d": (Gpu("A100", 40960, 1555, 8.0), {"24xlarge": (8, 1152)}),
+    "p4de": (Gpu("A100", 81920, 2039, 8.0), {"24xlarge": (8, 1152)}),
+    "p5": (Gpu("H100", 81920, 3350, 9.0), {"4xlarge": (1, 256), "48xlarge": (8, 2048)}),
 }
 INSTANCES = {
     name: Instance(name, gpu, num_gpus, memory_gib, _PRICES.get(name))

@@ -16,9 +16,9 @@ from tandem.aws.cloud import Cloud, translated
 from tandem.aws.target import folder_of
 from tandem.bundle.cache import cached_folder
 from tandem.bundle.contents import MANIFEST, Contents, File, describe, write_folder
-from tandem.bundle.weights import Model, is_small_file
+from tandem.bundle.weights import Model
 from tandem.errors import TandemError
-from tandem.models.download import _choose_weights, weight_files
+from tandem.models.download import _choose_weights, is_small_file, weight_files
 from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,8 @@ def model_on_s3(cloud: Cloud, settings: Settings) -> Model:
     if "config.json" not in files:
         raise TandemError(f"option.model_id: there is no config.json under {uri}")
     with_code, main = settings.trust_remote_code, _choose_weights(files, uri)
-    wanted = [name for name in files if "/" not in name and (is_small_file(name, with_code) or name == main)]
+    near = [name for name in files if "/" not in name or name == "1_Pooling/config.json"]
+    wanted = [name for name in near if is_small_file(name, with_code) or name == main]
     small = {name: files[name] for name in wanted if name != main or main.endswith(".json")}
 
     def fill(folder: Path) -> None:

@@ -14,10 +14,12 @@ from tandem.bundle.folder import LIBRARY, PACKAGE, Bundle
 from tandem.bundle.keys import review_properties
 from tandem.bundle.report import Report
 from tandem.bundle.secrets import line_of_secret
-from tandem.bundle.weights import Model, is_small_file, is_tensors, local_folder
+from tandem.bundle.weights import Model, is_tensors, local_folder
 from tandem.errors import TandemError, quote
+from tandem.models.download import holds_model, is_small_file
 from tandem.properties import FILE_NAME
 from tandem.settings import Settings
+from tandem.tasks.defaults import with_default_model
 
 CONTAINER_FOLDER = "/opt/ml/model"
 _NEVER = (".*", "tests", "notebooks", "*.ipynb", "*.pyc", "*.egg-info", "*.env", "*.key", "id_rsa*", "credentials")
@@ -52,7 +54,7 @@ class Draft:
 
     @property
     def settings(self) -> Settings:
-        return Settings.from_options({**properties.as_options(self.properties), "model_dir": self.folder})
+        return settings_of(self.properties, self.folder)
 
     def changed(self, values: Mapping[str, str | None]) -> Self:
         """None removes a key."""
@@ -84,6 +86,11 @@ class Draft:
         return with_manifest(code | small | model.tensors())
 
 
+def settings_of(values: Mapping[str, str], folder: Path) -> Settings:
+    """As the handler will have them."""
+    return with_default_model(Settings.from_options({**properties.as_options(values), "model_dir": folder}))
+
+
 def _is_for_pip(name: str) -> bool:
     return name.startswith("requirements/") or fnmatch(name, "requirements*.txt") or name.endswith(".whl")
 
@@ -93,7 +100,8 @@ def _choose_files(bundle: Bundle) -> Contents:
     # The file's model, even when a flag names another.
     names = (bundle.shipped.get("option.model_id"), properties.read(root).get("option.model_id"))
     models = {local_folder(Settings(model_id=name, model_dir=root)) for name in names}
-    is_model = any(is_tensors(path.name) for path in root.iterdir()) or not names[0]
+    is_model = holds_model(root) and (root in models or any(is_tensors(path.name) for path in root.iterdir()))
+    models |= {root / name for name in ("model", "tokenizer", "1_Pooling") if is_model}
 
     def skip(path: Path) -> bool:
         name, at_root = path.name.lower(), path.parent == root

@@ -13,7 +13,7 @@ _NAMES = {
     "num_heads": ("num_attention_heads", "n_head", "num_heads"),
     "num_kv_heads": ("num_key_value_heads",),
     "head_dim": ("head_dim",),
-    "mlp_width": ("intermediate_size", "n_inner", "ffn_dim"),
+    "mlp_width": ("intermediate_size", "n_inner", "ffn_dim", "d_ff"),
     "num_rows": ("vocab_size",),
     "num_positions": ("max_position_embeddings", "n_positions"),
     "num_experts": ("num_local_experts", "num_experts"),

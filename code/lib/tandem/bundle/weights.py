@@ -15,7 +15,7 @@ from tandem.bundle.cache import cached_folder
 from tandem.bundle.contents import Contents, File, gather
 from tandem.bundle.folder import PACKAGE
 from tandem.errors import TandemError
-from tandem.models.download import _SMALL_FILES, HubModel, LocalModel, locate, weight_files
+from tandem.models.download import HubModel, LocalModel, is_small_file, locate, weight_files
 from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -28,15 +28,16 @@ class Model:
     with_code: bool
 
     def small_files(self) -> Contents:
-        return gather(self.folder, lambda path: not (path.is_file() and is_small_file(path.name, self.with_code)))
+        """A `tokenizer/` beside a `model/` is merged into it."""
+        parts = [self.folder.with_name("tokenizer")] * (self.folder.name == "model") + [self.folder]
+        paths = {path.relative_to(part).as_posix(): path for part in parts for path in sorted(part.glob("*"))}
+        paths |= {f"1_Pooling/{path.name}": path for path in self.folder.glob("1_Pooling/*")}
+        wanted = [name for name, path in paths.items() if path.is_file() and is_small_file(name, self.with_code)]
+        return {name: File.at(paths[name]) for name in wanted}
 
 
 def is_tensors(name: str) -> bool:
     return "/" not in name and (name.endswith(".safetensors") or fnmatch(name, "pytorch_model*.bin"))
-
-
-def is_small_file(name: str, with_code: bool) -> bool:
-    return any(fnmatch(name, pattern) for pattern in (*_SMALL_FILES, *(["*.py"] if with_code else [])))
 
 
 def is_on_hub(settings: Settings) -> bool:
@@ -76,7 +77,7 @@ def check_source(settings: Settings, is_archive: bool) -> None:
     """That the weights will be there on the endpoint, as far as can be told without loading them."""
     if is_on_hub(settings) or (settings.model_id or "").startswith("s3://") or settings.load_format == "dummy":
         return
-    folder = local_folder(settings)
+    folder = LocalModel(local_folder(settings)).folder
     if not is_archive:
         _check_whole(folder)
     elif not folder.is_relative_to(settings.model_dir or "."):

@@ -30,17 +30,16 @@ _COLUMNS = {
 @with_bundle
 def plan(bundle: Bundle, instance_type: str | None, as_json: bool) -> None:
     """Table the instance types that fit the model, from its config.json alone."""
-    from tandem import properties
     from tandem.aws.fit import best_fit
     from tandem.aws.prepare import fit_on, open_model, shape_of
-    from tandem.settings import Settings
+    from tandem.bundle.package import settings_of
 
-    settings = Settings.from_options({**properties.as_options(bundle.shipped), "model_dir": bundle.folder})
+    settings = settings_of(bundle.shipped, bundle.folder)
     shape = shape_of(open_model(settings))
     if instance_type:
         fits = list(filter(None, [fit_on(instance_type, shape, settings)]))
     else:
-        dtypes = ("fp16", "fp32") if settings.dtype == "auto" else (settings.dtype,)
+        dtypes = ("fp16", "fp32") if settings.dtype == "auto" and not settings.quantize else (settings.dtype,)
         choices = [settings.model_copy(update={"dtype": dtype}) for dtype in dtypes]
         fits = [best_fit(shape, choice, instance) for choice in choices for instance in instances.USUAL]
         if all(fit.obstacle for fit in fits):

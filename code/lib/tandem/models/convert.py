@@ -20,7 +20,7 @@ def convert(source: Path, target: Path, shard_bytes: int = _SHARD_BYTES) -> None
     for name in sorted(tensors):
         shards.setdefault(total // shard_bytes, []).append(name)
         total += tensors[name].nbytes
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         # Copied, since safetensors refuses tensors that share memory, as tied weights do.

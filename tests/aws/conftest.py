@@ -1,0 +1,30 @@
+import pytest
+
+from support.bundles import make_bundle
+from support.fake_aws import fake_aws
+
+
+@pytest.fixture(scope="module")
+def _server(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, fake_aws() as server:
+        patch.setenv("TANDEM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield server
+
+
+@pytest.fixture
+def aws(_server):
+    _server.reset()
+    return _server
+
+
+@pytest.fixture
+def bundle(tmp_path, tiny):
+    return make_bundle(tmp_path / "bundle", tiny())
+
+
+@pytest.fixture
+def stub_bundle(bundle):
+    """With one file for its copy of Tandem, so that it uploads at once. It cannot boot."""
+    (bundle / "code/lib/tandem").mkdir(parents=True)
+    (bundle / "code/lib/tandem/__init__.py").touch()
+    return bundle

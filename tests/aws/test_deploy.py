@@ -1,0 +1,350 @@
+import json
+import os
+import shutil
+
+import pytest
+
+from support.bundles import GPTJ, TOKEN, edit, slow, tandem
+from support.fake_aws import BUCKET, IAM, ROLE
+
+SCALED = "endpoint/demo/variant/AllTraffic"
+PING = "The primary container for production variant AllTraffic did not pass the ping health check."
+
+
+@pytest.fixture
+def deploy(aws, stub_bundle):
+    def run(*flags, name="demo", status=0):
+        where = ["--name", name, "--role", ROLE, "--bucket", BUCKET]
+        return tandem("deploy", stub_bundle, *where, "--yes", "--no-boot", *flags, status=status)
+
+    return run
+
+
+def one_version(aws, name="demo"):
+    """What a healthy endpoint has, and no more."""
+    version = aws.serving(name)[0]["EndpointConfigName"]
+    package = aws.package_uri(name).removeprefix(f"s3://{BUCKET}/").rstrip("/")
+    return {"endpoints": {name: version}, "configs": {version}, "models": {version}, "packages": {package}}
+
+
+def interrupt_at(aws, operation):
+    def press(current):
+        if current == operation:
+            aws.before_call = lambda _: None
+            raise KeyboardInterrupt
+
+    aws.before_call = press
+
+
+def test_deploy_again_update_and_delete(aws, deploy, stub_bundle, tmp_path):
+    text = deploy().text
+    assert all(part in text for part in ("demo: Creating", "| the model is ready", "$1.52 an hour", "Created demo"))
+    assert (first := aws.resources()) == one_version(aws)
+    config, model = aws.serving("demo")
+    variant = config["ProductionVariants"][0]
+    assert model["PrimaryContainer"]["Image"].endswith("us-east-1.amazonaws.com/djl-inference:0.36.0-lmi27.0.0-cu130")
+    assert variant["InferenceAmiVersion"] == "al2023-ami-sagemaker-inference-gpu-4-1"
+    assert variant["RoutingConfig"] == {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"}
+    assert len(aws.made("InvokeEndpoint")) == 1
+
+    aws.calls.clear()
+    assert "Nothing changed" in deploy().text
+    assert aws.changes_made() == []
+
+    edit(stub_bundle / "code/model.py", "return text", "return text.upper()")
+    aws.container_log = ["the second start"]
+    text = deploy().text
+    assert "Updated demo" in text and "the second start" in text and "the model is ready" not in text
+    assert aws.resources() == one_version(aws) != first
+    order = [operation for _, operation, _ in aws.calls]
+    assert "DeleteEndpoint" not in order and order.index("UpdateEndpoint") < order.index("DeleteEndpointConfig")
+    assert "text.upper()" in (aws.download("demo", tmp_path / "got") / "code/model.py").read_text()
+
+    status = json.loads(tandem("status", "demo", "--json").stdout)
+    assert (status["status"], status["instances"], status["package"]) == ("InService", 1, aws.package_uri("demo"))
+    assert "--yes" in tandem("delete", "demo", input="n\n", status=1).text
+    tandem("delete", "demo", "--yes")
+    assert aws.resources() == {}
+    assert "no endpoint demo in us-east-1" in tandem("status", "demo", status=1).text
+
+
+def test_delete_spares_everything_else(aws, deploy):
+    name, neighbour = "n" * 60 + "-a", "n" * 60 + "-b"  # their versions' names start alike
+    deploy(name=neighbour)
+    sagemaker = aws.client("sagemaker")
+    sagemaker.create_model(ModelName="n" * 50 + "-0123456789ab", ExecutionRoleArn=ROLE, PrimaryContainer={"Image": "i"})
+    version = aws.serving(neighbour)[0]["EndpointConfigName"]
+    sagemaker.create_endpoint(EndpointName="theirs", EndpointConfigName=version)
+    aws.client("s3").put_object(Bucket=BUCKET, Key=f"tandem/{name}/notes/mine.txt", Body=b"")
+    before = aws.resources()
+    deploy("--max-instances", 2, name=name)
+    tandem("delete", name, "--yes")
+    assert "did not make" in tandem("delete", "theirs", "--yes", status=1).text
+    assert "did not make" in deploy(name="theirs", status=1).text
+    assert aws.resources() == before
+
+
+def test_a_failed_start_is_explained_and_leaves_nothing(aws, deploy):
+    aws.failure, aws.container_log = PING, [f"HF_TOKEN={TOKEN}", "\x1b[2JCUDA out of memory"]
+    result = deploy(status=1)
+    assert PING in result.stderr and "| \\x1b[2JCUDA out of memory" in result.stderr and TOKEN not in result.text
+    assert aws.resources() == {}
+    assert tandem("logs", "demo").stdout == "HF_TOKEN=[hidden]\n\\x1b[2JCUDA out of memory\n"
+
+
+def test_a_failed_first_request_leaves_nothing(aws, deploy):
+    aws.model_error = "KeyError: 'question'"
+    assert "the first request failed: the endpoint answered 500: KeyError" in deploy(status=1).text
+    assert aws.resources() == {}
+
+
+@pytest.mark.parametrize("fault", ["failure", "model_error"])
+def test_a_failed_update_leaves_the_earlier_version_with_its_scaling(aws, deploy, fault):
+    deploy("--max-instances", 3)
+    before = aws.resources()
+    setattr(aws, fault, "it broke")
+    text = deploy("--max-instances", 3, "--instance-type", "ml.g6.2xlarge", "-o", "option.dtype=fp32", status=1).text
+    assert "it broke" in text and "is still serving" in text
+    assert aws.resources() == before
+
+
+def test_a_deployment_that_loses_a_race_spares_the_winner(aws, deploy):
+    def win(operation):
+        if operation == "CreateEndpoint":
+            aws.before_call = lambda _: None
+            deploy("-o", "option.dtype=fp32")
+
+    aws.before_call = win
+    assert "another deployment has changed" in deploy(status=1).text
+    assert aws.resources() == one_version(aws)
+
+
+def test_a_caller_who_may_not_invoke_keeps_the_endpoint(aws, deploy):
+    aws.refusals = dict.fromkeys(["InvokeEndpoint", "FilterLogEvents", "GetRole"], ("AccessDeniedException", "no"))
+    assert "demo is in service, and billed" in deploy(status=1).text
+    assert aws.resources() == one_version(aws)
+
+
+@pytest.mark.parametrize(
+    ("is_update", "step"),
+    [
+        (False, "FilterLogEvents"),  # while it waits
+        (True, "FilterLogEvents"),
+        *(slow(False, step) for step in ("CreateModel", "CreateEndpointConfig", "CreateEndpoint")),
+        *(slow(False, step) for step in ("InvokeEndpoint", "PutScalingPolicy")),
+        *(slow(True, step) for step in ("UpdateEndpoint", "DeleteObjects", "DeleteModel")),
+    ],
+)
+def test_a_second_run_picks_up_after_ctrl_c(aws, deploy, is_update, step):
+    if is_update:
+        deploy("-o", "option.dtype=fp32")
+        aws.calls.clear()
+    aws.polls = 4
+    interrupt_at(aws, step)
+    assert "Run the same command" in deploy("--max-instances", 2, status=130).text
+    deploy("--max-instances", 2)
+    assert aws.resources() == one_version(aws) | {"scaling": {SCALED: (1, 2)}}
+    keys = [call["Key"] for call in aws.made("PutObject")]
+    assert len(keys) == len(set(keys)) == len(aws.keys())
+    assert [len(aws.made(*names)) for names in (["CreateModel"], ["CreateEndpoint", "UpdateEndpoint"])] == [1, 1]
+
+
+def test_a_failure_while_nobody_watched_is_reported_by_the_next_run(aws, deploy):
+    aws.polls, aws.failure = 5, PING
+    interrupt_at(aws, "FilterLogEvents")
+    deploy(status=130)
+    assert PING in deploy(status=1).stderr
+    assert aws.resources() == {}
+
+
+@pytest.mark.parametrize("step", ["CreateModel", "FilterLogEvents"])
+def test_delete_removes_an_interrupted_deployment(aws, deploy, step):
+    aws.polls = 5
+    interrupt_at(aws, step)
+    deploy(status=130)
+    aws.client("s3").create_multipart_upload(Bucket=BUCKET, Key=aws.keys()[0] + ".part")
+    tandem("delete", "demo", "--bucket", BUCKET, "--yes")
+    assert aws.resources() == {}
+
+
+def test_an_upload_sends_only_what_s3_lacks(aws, deploy, stub_bundle, tmp_path):
+    (stub_bundle / "table.dat").write_bytes(large := os.urandom(2**20))
+    interrupt_at(aws, "CreateModel")
+    deploy(status=130)
+    aws.client("s3").delete_object(Bucket=BUCKET, Key=(lost := aws.keys()[0]))
+    aws.calls.clear()
+    deploy()
+    assert [call["Key"] for call in aws.made("PutObject")] == [lost]
+    deploy("-o", "option.dtype=fp32")
+    assert [call["Key"].rpartition("/")[2] for call in aws.made("CopyObject")] == ["table.dat"]
+    assert (aws.download("demo", tmp_path / "got") / "table.dat").read_bytes() == large
+
+
+def test_scaling_and_tags_change_without_new_instances(aws, deploy):
+    deploy("--max-instances", 4)
+    assert aws.made("PutScalingPolicy")[0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 128
+    assert "Updated" in deploy("--max-instances", 6, "--tag", "team=search").text
+    assert aws.resources()["scaling"] == {SCALED: (1, 6)} and not aws.made("UpdateEndpoint")
+    assert {"Key": "team", "Value": "search"} in aws.made("AddTags")[0]["Tags"]
+    deploy("--max-instances", 6, "-o", "option.dtype=fp32")
+    assert aws.made("UpdateEndpoint")[-1]["RetainAllVariantProperties"] is True
+    deploy("--max-instances", 6, "--instance-type", "ml.g6.2xlarge")
+    assert aws.resources()["scaling"] == {SCALED: (1, 6)}
+    deploy("--instance-type", "ml.g6.2xlarge")
+    assert aws.resources() == one_version(aws)
+
+
+def test_a_locked_down_account_s_options(aws, deploy):
+    image = "registry.example.com/lmi:0.36.0-lmi21.0.0-cu129"
+    provider = "arn:aws:lambda:us-east-1:123456789012:function:login"
+    flags = f"""--subnet subnet-1 --subnet subnet-2 --security-group sg-1 --network-isolation --instances 2 --env A=b=c
+        --s3-kms-key alias/s3 --volume-kms-key alias/disk --image {image} --registry-credentials {provider}
+        --routing random --tag coût=été"""
+    assert "$3.04 an hour" in deploy(*flags.split()).text
+    (model,), (config,) = aws.made("CreateModel"), aws.made("CreateEndpointConfig")
+    container, variant = model["PrimaryContainer"], config["ProductionVariants"][0]
+    assert model["EnableNetworkIsolation"] is True
+    assert model["VpcConfig"] == {"Subnets": ["subnet-1", "subnet-2"], "SecurityGroupIds": ["sg-1"]}
+    assert (container["Image"], container["Environment"], config["KmsKeyId"]) == (image, {"A": "b=c"}, "alias/disk")
+    assert container["ImageConfig"]["RepositoryAuthConfig"] == {"RepositoryCredentialsProviderArn": provider}
+    assert (variant["InitialInstanceCount"], variant["RoutingConfig"]["RoutingStrategy"]) == (2, "RANDOM")
+    assert variant["InferenceAmiVersion"] == "al2-ami-sagemaker-inference-gpu-3-1"
+    assert {call["SSEKMSKeyId"] for call in aws.made("PutObject")} == {"alias/s3"}
+    assert all({"Key": "coût", "Value": "été"} in call["Tags"] for call in (model, config, *aws.made("CreateEndpoint")))
+
+
+@pytest.mark.parametrize(
+    ("flags", "degree", "sizes"),
+    [
+        ([], 1, range(50, 80)),  # 6 to 9 GiB of cache, at 448 KiB a token
+        (["--instance-type", "ml.g5.12xlarge"], 4, [256]),
+        (["-o", "option.max_rolling_batch_size=200"], 1, [200]),
+    ],
+)
+def test_the_instance_sets_the_degree_and_the_batch_size(aws, deploy, tmp_path, flags, degree, sizes):
+    (tmp_path / "config.json").write_text(json.dumps(GPTJ))
+    deploy("--model", tmp_path, "-o", "option.load_format=dummy", *flags)
+    lines = (aws.download("demo", tmp_path / "got") / "serving.properties").read_text().splitlines()
+    found = dict(line.split("=") for line in lines)
+    assert found["option.tensor_parallel_degree"] == str(degree)
+    assert int(found["option.max_rolling_batch_size"]) in sizes
+
+
+def test_weights_on_s3_are_copied_there_and_left_alone(aws, deploy, tiny, tmp_path):
+    s3 = aws.client("s3")
+    s3.create_bucket(Bucket="training")
+    for path in tiny().iterdir():
+        s3.upload_file(str(path), "training", f"run 1/{path.name}")
+    s3.put_object(Bucket="training", Key="run 1/optimizer.pt", Body=b"")
+    deploy("--model", "s3://training/run 1")
+    got = aws.download("demo", tmp_path / "got")
+    assert (got / "model.safetensors").read_bytes() == (tiny() / "model.safetensors").read_bytes()
+    assert "model_id" not in (got / "serving.properties").read_text() and not (got / "optimizer.pt").exists()
+    assert not any(call["Key"].endswith("safetensors") for call in aws.made("PutObject", "GetObject"))
+    tandem("delete", "demo", "--yes")
+    assert "run 1/model.safetensors" in aws.keys("training")
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_hub_model_travels_only_when_the_container_has_no_network(aws, deploy):
+    model = ["--model", "distilbert/distilgpt2", "--dry-run"]
+    assert "model.safetensors" not in deploy(*model).stdout
+    assert "model.safetensors" in deploy(*model, "--network-isolation").stdout
+
+
+def test_a_dry_run_prints_the_calls_that_a_real_run_then_makes(aws, deploy):
+    def essence(operation, parameters):
+        return json.dumps([operation, parameters["Key"] if operation == "PutObject" else parameters], sort_keys=True)
+
+    for flags in (["--max-instances", 2], ["--instance-type", "ml.g6.2xlarge", "-o", "option.dtype=fp32"]):
+        aws.calls.clear()
+        printed = [json.loads(line) for line in deploy(*flags, "--dry-run").stdout.splitlines()]
+        assert printed and aws.changes_made() == []
+        deploy(*flags)
+        made = sorted(essence(operation, parameters) for _, operation, parameters in aws.changes_made())
+        assert sorted(essence(call["operation"], call["parameters"]) for call in printed) == made
+
+
+def test_without_credentials_only_a_dry_run_works(aws, deploy, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert deploy(status=1).stderr == "Error: there are no AWS credentials: run `aws configure` or set AWS_PROFILE\n"
+    assert '"operation": "CreateEndpoint"' in deploy("--dry-run").stdout
+
+
+def test_a_missing_quota_is_one_sentence(aws, deploy):
+    detail = "The account-level service limit 'ml.g5.2xlarge for endpoint usage' is 0 Instances"
+    aws.refusals = {"CreateEndpoint": ("ResourceLimitExceeded", detail)}
+    assert "quota 'ml.g5.2xlarge for endpoint usage' is too low" in deploy(status=1).stderr
+    assert aws.resources() == {}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (f"--role {ROLE}2", "does not exist"),
+        ("--role serving", "--role takes an ARN"),
+        ("--role arn:aws:iam::999999999999:role/serving", "is in account 999999999999"),
+        ("--bucket absent", "bucket absent does not exist"),
+        ("--region eu-west-1", "is in us-east-1"),
+        ("--name my_model", "letters, digits and inner hyphens"),
+        ("--instance-type g5.2xlarge", "did you mean ml.g5.2xlarge?"),
+        ("--instance-type ml.m5.large", "not a GPU instance type"),
+        ("--instance-type ml.g5.12xlarge --tensor-parallel 3", "4 heads cannot be shared among 3"),
+        ("--subnet subnet-1", "needs both"),
+        ("--instances 3 --max-instances 2", "is below"),
+        ("--ami newest", "InferenceAmiVersion: 'newest' is not one of its choices"),
+        ("--tag a=b;c", "Tags.Value: should match"),
+        (f"--tag {'k' * 129}=b", "at most 128"),
+        ("--image 0.27.0-deepspeed0.12.6-cu121", "older than LMI 18"),
+        (f"--env ANYTHING={TOKEN}", "holds a secret"),
+        ("--model s3://packages/model.tar.gz", "is an archive"),
+        ("--model s3://packages/nothing", "no config.json"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_made(aws, deploy, flags, cause):
+    result = deploy(*flags.split(), status=1)
+    assert cause in result.stderr and TOKEN not in result.text and aws.changes_made() == []
+
+
+def test_nothing_is_paid_for_without_a_yes(aws, stub_bundle):
+    flags = ["--name", "demo", "--role", ROLE, "--bucket", BUCKET, "--no-boot"]
+    assert "add --yes" in tandem("deploy", stub_bundle, *flags, input="", status=1).text
+    assert aws.changes_made() == []
+
+
+def test_a_bundle_that_does_not_boot_is_not_uploaded(aws, deploy, stub_bundle):
+    shutil.rmtree(stub_bundle / "code/lib")
+    edit(stub_bundle / "code/model.py", "import sys", "import sys, no_such_module")
+    assert "supplies no_such_module" in deploy("--boot", status=1).text
+    assert aws.changes_made() == []
+
+
+def test_following_the_log_prints_each_line_once(aws, monkeypatch):
+    monkeypatch.setattr("tandem.cli.endpoints._FOLLOW_EVERY_S", 0)
+    batches = [["one", "two"], [], ["two", "three"]]
+
+    def arrive(_):
+        if not batches:
+            raise KeyboardInterrupt
+        if lines := batches.pop(0):
+            aws.log("demo", lines)
+
+    aws.before_call = arrive
+    assert tandem("logs", "demo", "--follow").stdout.split() == ["one", "two", "two", "three"]
+
+
+def test_the_deployer_s_policies_allow_each_call_and_no_other(aws, deploy):
+    deploy("--max-instances", 2)
+    deploy("--max-instances", 2, "-o", "option.dtype=fp32", "--tag", "a=b")
+    aws.client("s3").create_multipart_upload(Bucket=BUCKET, Key=aws.keys()[0])
+    tandem("delete", "demo", "--yes")
+    actions = {"ListObjectsV2": "ListBucket", "ListMultipartUploads": "ListBucketMultipartUploads"}
+    actions |= {"DeleteObjects": "DeleteObject"}
+    used = {f"{service.removesuffix('-runtime')}:{actions.get(name, name)}" for service, name, _ in aws.calls}
+    policies = [json.loads(path.read_text()) for path in IAM.glob("deployer*.json")]
+    allowed = {action for policy in policies for each in policy["Statement"] for action in each["Action"]}
+    on_our_behalf = {"iam:PassRole", "iam:CreateServiceLinkedRole", "sagemaker:UpdateEndpointWeightsAndCapacities"}
+    on_our_behalf |= {f"cloudwatch:{name}" for name in ("DeleteAlarms", "DescribeAlarms", "PutMetricAlarm")}
+    assert used - {"sts:GetCallerIdentity"} == allowed - on_our_behalf

@@ -1,0 +1,63 @@
+"""Bundles to check and deploy, and the command line run in this process."""
+
+import logging
+import shutil
+import zipfile
+
+import pytest
+from click.testing import CliRunner
+
+from support.servers import ROOT
+from tandem.cli.main import main
+
+# GPT-J-6B's sizes.
+GPTJ = {"model_type": "gptj", "n_layer": 28, "n_embd": 4096, "n_head": 16, "n_inner": None, "n_positions": 2048}
+GPTJ |= {"rotary_dim": 64, "vocab_size": 50400}
+TOKEN = "hf_" + "aB3d" * 9
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def make_bundle(folder, model, requirements=""):
+    """The shipped bundle with another model, and by default nothing to download."""
+    (folder / "code").mkdir(parents=True)
+    shutil.copy(ROOT / "code/model.py", folder / "code")
+    text = (ROOT / "serving.properties").read_text().replace("option.revision=float16\n", "")
+    (folder / "serving.properties").write_text(text.replace("EleutherAI/gpt-j-6b", str(model)))
+    (folder / "requirements.txt").write_text(requirements)
+    return folder
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+def make_wheel(folder, name, source="", requires=(), tag="py3-none-any"):
+    folder.mkdir(exist_ok=True)
+    path, info = folder / f"{name}-1.0-{tag}.whl", f"{name}-1.0.dist-info"
+    needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr(f"{name}.py", source)
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{needs}")
+        wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    return path
+
+
+def tandem(*arguments, status=0, **options):
+    """click's result, whose `text` has the output and the log."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("tandem").addHandler(handler)
+    logging.getLogger().addHandler(quiet := logging.NullHandler())  # or the command would bind a stream that closes
+    try:
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+    finally:
+        logging.getLogger("tandem").removeHandler(handler)
+        logging.getLogger().removeHandler(quiet)
+    result.text = "\n".join([*lines, result.output])
+    assert result.exit_code == status, result.text
+    return result

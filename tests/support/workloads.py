@@ -42,8 +42,8 @@ def tiny_t5(folder, kind="t5", **changes):
     return folder
 
 
-def tiny_encoder(folder, kind="bert"):
-    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+def tiny_encoder(folder, kind="bert", width=32):
+    shape = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
     config = transformers.AutoConfig.for_model(kind, vocab_size=NUM_ROWS, max_position_embeddings=130, **shape)
     _save(transformers.AutoModel, config, folder, 0.2)
     _save_tokenizer(folder, model_max_length=128)

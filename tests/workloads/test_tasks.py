@@ -159,9 +159,9 @@ def test_an_answer_samples_as_the_recipe_does_and_ends_at_the_marker(tiny):
     recipe = {"temperature": 0.15, "top_k": 40, "max_new_tokens": 15, "seed": 4}
     endless = {"min_new_tokens": 15}
     with serving("generate", tiny()) as workload:
-        [whole] = post(workload, {"inputs": "Q: {x}\nA:\n", "parameters": recipe | endless})
-    marker = whole["generated_text"][-8:-5]
-    with serving("answer", tiny(), answer_template="Q: {text}\nA:\n", answer_stop=marker) as workload:
+        [whole] = post(workload, {"inputs": "{x} and\nthe press", "parameters": recipe | endless})
+    marker = whole["generated_text"][-3:]
+    with serving("answer", tiny(), answer_template="{text} and\nthe press", answer_stop=marker) as workload:
         [cut] = post(workload, {"inputs": "{x}", "parameters": {"seed": 4} | endless})
     assert cut["generated_text"] == whole["generated_text"].partition(marker)[0].strip().rstrip("\ufffd ") != ""
 

@@ -19,7 +19,7 @@ GPT2 = "openai-community/gpt2"
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    return workloads.tiny_encoder(tmp_path_factory.mktemp("bert"))
+    return workloads.tiny_encoder(tmp_path_factory.mktemp("bert"), width=384)
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +92,9 @@ def test_a_text_is_the_same_however_it_is_sent(server, encoder):
     replies.append(bert.post(text.encode("latin-1"), "text/plain; charset=ISO-8859-1"))
     replies.append(server.http.post("/predictions/bert", files={"data": ("a.txt", text.encode(), "text/plain")}))
     assert abs(np.array([reply.json() for reply in replies]) - workloads.embeddings(encoder, [text])).max() < 1e-5
+
+
+def test_an_answer_too_large_for_the_server_is_refused_alone(server):
+    large, small = server.model("bert").post_together([{"inputs": ["a"] * 1024}, "a"])
+    assert large.status == 400 and "TorchServe carries 6553500" in large.text
+    assert small.status == 200

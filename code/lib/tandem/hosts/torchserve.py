@@ -2,17 +2,22 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+from tandem.engine.events import Failure
 from tandem.errors import TandemError
 from tandem.hosts.exchange import Hooks
 from tandem.hosts.hosted import hosted_settings
 from tandem.hosts.manifest import FILE_NAME, Manifest
 from tandem.hosts.workload import Body, Workload, exit_soon, start_workload
 from tandem.schemas.call import JSON, error_body
+
+# Over a larger answer, the server drops its worker and so the whole batch. It does not tell the worker its limit.
+_MAX_BYTES = int(os.environ.get("TS_MAX_RESPONSE_SIZE") or 6_553_500)
 
 _workload: Workload | None = None  # TorchServe gives each worker its own process
 
@@ -28,12 +33,15 @@ def handle(requests: list[Mapping[str, Any]] | None, context: Any) -> list[bytes
     answers = []
     for index, exchange in enumerate(_workload.open(bodies, Hooks())):
         # Even a stream goes whole: sending a chunk would fix the status of every request in the batch.
-        answer = "".join(_workload.pieces(exchange))
-        if exchange.refusal:
-            answer = error_body(exchange.refusal)
-            context.set_response_status(exchange.refusal.status, HTTPStatus(exchange.refusal.status).phrase, index)
-        context.set_response_content_type(index, exchange.content_type)
-        answers.append(answer.encode())
+        answer, failure = "".join(_workload.pieces(exchange)).encode(), exchange.refusal
+        if len(answer) > _MAX_BYTES:
+            failure = Failure(
+                f"the answer has {len(answer)} bytes, and TorchServe carries {_MAX_BYTES}: ask for less", 400
+            )
+        if failure:
+            context.set_response_status(failure.status, HTTPStatus(failure.status).phrase, index)
+        context.set_response_content_type(index, JSON if failure else exchange.content_type)
+        answers.append(error_body(failure).encode() if failure else answer)
     return answers
 
 

@@ -9,7 +9,6 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from tandem.models.packed import packed_linear
 from tandem.models.placement import Placement
 from tandem.models.pretrained import swap_products
 
@@ -45,7 +44,7 @@ class Encoder:
         if self._is_flat:
             model.pooler = None
             model.config._attn_implementation = _IMPLEMENTATION
-            swap_products(model, placement, packed_linear)
+            swap_products(model, placement)
 
     @torch.inference_mode()
     def __call__(self, texts: Sequence[list[int]]) -> list[Tensor]:

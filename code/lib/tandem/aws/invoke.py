@@ -38,14 +38,19 @@ def stream(cloud: Cloud, name: str, prompt: str, parameters: Mapping[str, Any]) 
 
 
 def read_tokens(parts: Iterable[bytes]) -> Iterator[str]:
-    """From JSON lines or server-sent events, however they are cut into parts."""
+    for record in read_records(parts):
+        token = record.get("token")
+        yield str(token.get("text", "") if isinstance(token, dict) else record.get("generated_text") or "")
+
+
+def read_records(parts: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """From JSON lines or server-sent events, however they are cut. Each comes before the next part is asked for."""
     is_whole = False
     for line in _lines(parts):
         if line := line.removeprefix(b"data:").strip():
             record = _record(line)
             is_whole = record.get("generated_text") is not None
-            token = record.get("token")
-            yield str(token.get("text", "") if isinstance(token, dict) else record.get("generated_text") or "")
+            yield record
     if not is_whole:  # botocore takes half a frame for a clean end
         raise TandemError(_CUT_SHORT)
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support.bundles import GPTJ, TOKEN, edit, slow, tandem
+from support.bundles import GPTJ, TOKEN, edit, make_adapter, slow, tandem
 from support.fake_aws import BUCKET, IAM, ROLE
 
 SCALED = "endpoint/demo/variant/AllTraffic"
@@ -230,17 +230,21 @@ def test_the_instance_sets_the_degree_and_the_batch_size(aws, deploy, tmp_path, 
     assert int(found["option.max_rolling_batch_size"]) in sizes
 
 
+@pytest.mark.slow
 def test_weights_on_s3_are_copied_there_and_left_alone(aws, deploy, tiny, tmp_path):
     s3 = aws.client("s3")
     s3.create_bucket(Bucket="training")
     for path in tiny().iterdir():
         s3.upload_file(str(path), "training", f"run 1/{path.name}")
     s3.put_object(Bucket="training", Key="run 1/optimizer.pt", Body=b"")
+    for path in make_adapter(tmp_path / "adapter", tiny()).iterdir():
+        s3.upload_file(str(path), "training", f"run 1/adapters/legal/{path.name}")
     deploy("--model", "s3://training/run 1")
     got = aws.download("demo", tmp_path / "got")
     assert (got / "model.safetensors").read_bytes() == (tiny() / "model.safetensors").read_bytes()
     assert "model_id" not in (got / "serving.properties").read_text() and not (got / "optimizer.pt").exists()
-    assert not any(call["Key"].endswith("safetensors") for call in aws.made("PutObject", "GetObject"))
+    assert (got / "adapters/legal/adapter_model.safetensors").is_file()
+    assert not any(call["Key"].endswith("/model.safetensors") for call in aws.made("PutObject", "GetObject"))
     tandem("delete", "demo", "--yes")
     assert "run 1/model.safetensors" in aws.keys("training")
 

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import tarfile
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -125,6 +127,7 @@ def test_the_sdk_deploys_the_packaged_archive(aws, runtime, bundle, oracle, monk
     from tandem.aws.images import ACCOUNTS, image_uri
 
     monkeypatch.setattr("sagemaker.session.sts_regional_endpoint", lambda _: aws.url)  # it ignores AWS_ENDPOINT_URL
+    monkeypatch.setattr("sagemaker.session.time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     model = library.sagemaker_model(bundle, role=ROLE, bucket=BUCKET, options={"option.max_model_len": 64}, prompt=None)
     predictor = model.deploy(endpoint_name="sdk")
     assert predictor.predict(BODY) == {"generated_text": oracle.text(PROMPT, 20)}  # from the local server

@@ -127,7 +127,7 @@ def test_archives_made_by_hand(bundle, tmp_path):
         ("import sys", "import sys, moto", "Neither the image nor the package supplies moto"),  # this machine has it
         ("sys.path.insert(", "(", "supplies tandem: put code/lib on sys.path"),
         slow("import sys", "import sys; open('log.txt', 'w')", "log.txt"),
-        slow("def handle(", "def handler(", "has no attribute 'handle'"),
+        slow("def handle(", "def handler(", "'handle' is not defined"),
         slow(HOOK, "    return request.promt", "no attribute 'promt'"),
         slow("    return text", "    return [text]", "postprocess should return a string"),
     ],
@@ -151,6 +151,15 @@ def test_the_bundle_s_own_copy_of_tandem_is_what_boots(tiny, tmp_path):
     (tmp_path / REQUIREMENTS).unlink()
     (tmp_path / "code/lib/tandem/hosts/handler.py").unlink()
     assert "tandem.hosts.handler" in tandem("check", tmp_path, "--model", tiny(), status=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["summarize", "embed", "tokens"])
+def test_each_task_is_sent_a_request_that_it_takes(bundle, tiny, tmp_path, task):
+    from support import workloads
+
+    make = {"summarize": workloads.tiny_t5, "embed": workloads.tiny_encoder, "tokens": lambda _: tiny("gpt2")}[task]
+    assert "No faults" in tandem("check", bundle, "--model", make(tmp_path / "m"), "-o", f"option.task={task}").stdout
 
 
 @pytest.mark.slow

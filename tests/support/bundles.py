@@ -1,5 +1,6 @@
 """Bundles to check and deploy, and the command line run in this process."""
 
+import json
 import logging
 import shutil
 import zipfile
@@ -27,6 +28,20 @@ def make_bundle(folder, model, requirements=""):
     text = (ROOT / "serving.properties").read_text().replace("option.revision=float16\n", "")
     (folder / "serving.properties").write_text(text.replace("EleutherAI/gpt-j-6b", str(model)))
     (folder / "requirements.txt").write_text(requirements)
+    return folder
+
+
+def make_adapter(folder, model, rank=2):
+    """For the first query projection of the GPT-J in the folder `model`."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    width, module = json.loads((model / "config.json").read_text())["n_embd"], "transformer.h.0.attn.q_proj"
+    shapes = {"A": (rank, width), "B": (width, rank)}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 4}))
+    factors = {f"base_model.model.{module}.lora_{key}.weight": np.ones(size, "f4") for key, size in shapes.items()}
+    save_file(factors, folder / "adapter_model.safetensors")
     return folder
 
 

@@ -96,6 +96,7 @@ def prepare(
     if not carries:
         check_public(settings)
     before_work()
+    draft.check_adapters(model)
     draft = draft.with_dependencies()
     if prompt is not None:
         boot(draft, model, prompt, environment)

@@ -14,6 +14,7 @@ from boto3.s3.transfer import ProgressCallbackInvoker, TransferConfig, create_tr
 
 from tandem.aws.cloud import Cloud, translated
 from tandem.aws.target import folder_of
+from tandem.bundle.adapters import is_adapter_file
 from tandem.bundle.cache import cached_folder
 from tandem.bundle.contents import MANIFEST, Contents, File, describe, write_folder
 from tandem.bundle.weights import Model
@@ -82,7 +83,9 @@ def model_on_s3(cloud: Cloud, settings: Settings) -> Model:
         raise TandemError(f"option.model_id: there is no config.json under {uri}")
     with_code, main = settings.trust_remote_code, _choose_weights(files, uri)
     near = [name for name in files if "/" not in name or name == "1_Pooling/config.json"]
-    wanted = [name for name in near if is_small_file(name, with_code) or name == main]
+    wanted = [name for name in near if is_small_file(name, with_code) or name == main] + [
+        *filter(is_adapter_file, files)
+    ]
     small = {name: files[name] for name in wanted if name != main or main.endswith(".json")}
 
     def fill(folder: Path) -> None:

@@ -18,17 +18,18 @@ from packaging.utils import canonicalize_name
 from tandem import properties
 from tandem.bundle import dependencies, image
 from tandem.bundle.contents import File, write_folder
+from tandem.bundle.folder import with_tandem
 from tandem.bundle.package import CONTAINER_FOLDER, Draft
 from tandem.bundle.requirements import Requirements
 from tandem.bundle.secrets import printable
 from tandem.bundle.shape import shrink
-from tandem.bundle.weights import Model, with_tandem
+from tandem.bundle.trial import trial_body
+from tandem.bundle.weights import Model
 from tandem.errors import TandemError
 from tandem.models.download import read_json
 
 log = logging.getLogger(__name__)
 
-PROMPT = "Hello world!"
 _TIMEOUT_S = 600
 _LOG_LINES = 12
 _ON_ANY_MACHINE = {"load_format": "dummy", "device": "cpu", "dtype": "fp32", "cpu_all_reduce": "gloo", "revision": ""}
@@ -36,7 +37,7 @@ _ON_ANY_MACHINE = {"load_format": "dummy", "device": "cpu", "dtype": "fp32", "cp
 _LOCAL_VARIABLES = ("OPTION_", "TENSOR_PARALLEL_DEGREE", "DJL_", "PYTHONPATH", "HF_TOKEN")
 
 
-def boot(draft: Draft, model: Model, prompt: str = PROMPT, environment: Mapping[str, str] | None = None) -> None:
+def boot(draft: Draft, model: Model, prompt: str, environment: Mapping[str, str]) -> None:
     degree = draft.settings.tensor_parallel_degree
     degree = degree if isinstance(degree, int) else 1
     log.info("Booting the package on a small random copy of the model, with %d rank%s.", degree, "s" * (degree > 1))
@@ -45,12 +46,13 @@ def boot(draft: Draft, model: Model, prompt: str = PROMPT, environment: Mapping[
         config = json.dumps(shrink(read_json(model.folder / "config.json"))).encode()
         write_folder(model.small_files() | {"config.json": File.of(config)}, small)
         write_folder(draft.code(), folder)
-        variables = _environment(folder, _local_builds(draft, folder)) | dict(environment or {})
+        variables = _environment(folder, _local_builds(draft, folder)) | dict(environment)
         options = properties.as_options(properties.read(folder)) | _ON_ANY_MACHINE
         options |= {"model_id": str(small), "tensor_parallel_degree": str(degree)}
 
         before = _freeze(folder)
-        fault = _probe(json.dumps([str(folder), options, variables, prompt]), scratch)
+        body = trial_body(draft.settings.task, prompt).decode()
+        fault = _probe(json.dumps([str(folder), options, variables, body]), scratch)
         if changed := sorted({name for name, _ in _stamps(folder) ^ before}, key=len):
             fault = f"it writes to {changed[-1]}, and SageMaker mounts that folder read-only: write under /tmp"
         if fault:

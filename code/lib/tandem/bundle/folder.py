@@ -22,6 +22,12 @@ def default_bundle() -> Path:
     return packaged if packaged.is_dir() else PACKAGE.parents[2]
 
 
+def with_tandem() -> dict[str, str]:
+    """An environment in which Python imports this very copy of Tandem."""
+    search = filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search)}
+
+
 @dataclass(frozen=True)
 class Bundle:
     folder: Path

@@ -20,10 +20,12 @@ PACKAGES = frozenset(VERSIONS) | {
     "fsspec",
     "huggingface-hub",
     "jinja2",
+    "llguidance",  # this and prometheus-client come with vLLM
     "networkx",
     "ninja",
     "numpy",
     "packaging",
+    "prometheus-client",
     "psutil",
     "pydantic",
     "pydantic-core",

@@ -22,7 +22,7 @@ _JAVA_NUMBERS = {
 _JAVA_OTHERS = {
     *("engine", "load_on_devices", "log_request_metric", "metric_dimension", "retry_threshold"),
     *(f"option.{key}" for key in ("entryPoint", "handler", "env", "mpi_mode", "parallel_loading", "enable_venv")),
-    *("option.pythonExecutable", "option.modelName"),
+    *("option.pythonExecutable", "option.modelName", "option.enable_lora"),
 }
 _KNOWN = {*_JAVA_NUMBERS, *_JAVA_OTHERS, *(f"option.{name}" for name in Settings.model_fields)} - {"option.batch_size"}
 _WORDS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from tandem import properties
-from tandem.bundle import dependencies, requirements
+from tandem.bundle import adapters, dependencies, requirements
 from tandem.bundle.contents import MANIFEST, Contents, File, check_format, gather, with_manifest
 from tandem.bundle.folder import LIBRARY, PACKAGE, Bundle
 from tandem.bundle.keys import review_properties
@@ -25,7 +25,7 @@ CONTAINER_FOLDER = "/opt/ml/model"
 _NEVER = (".*", "tests", "notebooks", "*.ipynb", "*.pyc", "*.egg-info", "*.env", "*.key", "id_rsa*", "credentials")
 _NOT_AT_ROOT = (
     *("benchmarks", "build", "deploy", "dist", "docs", "results", "test", "test_*.py", "conftest.py"),
-    *("makefile", "pyproject.toml", "readme*", "*.tar.gz", "*.tgz", MANIFEST),
+    *("makefile", "pyproject.toml", "readme*", "*.tar.gz", "*.tgz", MANIFEST, adapters.FOLDER),
 )
 _MOST_SCANNED_BYTES = 2**22
 
@@ -46,6 +46,7 @@ class Draft:
         report = Report()
         values = review_properties(bundle, report, is_final)
         files = gather(bundle.folder) if is_final else _choose_files(bundle)
+        files |= adapters.gather_adapters(bundle.folder, report)
         _review_entry_point(values, files, report, is_unset="option.entryPoint" not in bundle.shipped)
         _review_files(files, report)
         needed = requirements.read_requirements(bundle.folder, report)
@@ -83,7 +84,12 @@ class Draft:
         if clashes := sorted(small.keys() & self.files.keys()):
             raise TandemError(f"the bundle and the model both have {clashes[0]}: move the bundle's into code/")
         code = self.changed({"option.model_id": None, "option.revision": None}).code()
-        return with_manifest(code | small | model.tensors())
+        its_own = adapters.gather_adapters(model.folder, report := Report())
+        report.raise_faults()
+        return with_manifest(code | small | adapters.others_than(its_own, code) | model.tensors())
+
+    def check_adapters(self, model: Model) -> None:
+        adapters.check_adapters(self.folder, model.folder, properties.as_options(self.properties))
 
 
 def settings_of(values: Mapping[str, str], folder: Path) -> Settings:

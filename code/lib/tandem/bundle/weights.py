@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import subprocess
 import sys
 import zipfile
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from tandem.bundle.cache import cached_folder
 from tandem.bundle.contents import Contents, File, gather
-from tandem.bundle.folder import PACKAGE
+from tandem.bundle.folder import with_tandem
 from tandem.errors import TandemError
 from tandem.models.download import HubModel, LocalModel, is_small_file, locate, weight_files
 from tandem.settings import Settings
@@ -133,9 +132,3 @@ def _convert(source: Path, target: Path) -> None:
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
         raise TandemError(f"cannot convert the weights: {cause}")
-
-
-def with_tandem() -> dict[str, str]:
-    """An environment in which Python imports this very copy of Tandem."""
-    search = filter(None, [str(PACKAGE.parent), os.environ.get("PYTHONPATH")])
-    return os.environ | {"PYTHONPATH": os.pathsep.join(search)}

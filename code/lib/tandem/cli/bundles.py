@@ -70,6 +70,7 @@ def check(
     check_source(draft.settings, is_archive)
     if instance_type:
         draft, _ = size_for(instance_type, draft, model, bundle.flagged)
+    draft.check_adapters(model)
     draft = draft if is_archive else draft.with_dependencies()
     if boots:
         boot(draft, model, prompt, environment)

@@ -1,5 +1,6 @@
 """Every option, parsed once into one typed model. `docs/settings.md` describes them."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -39,6 +40,14 @@ def _template(value: str) -> str:
     if "{text}" not in value:
         raise ValueError("should hold {text}, where the question goes")
     return value
+
+
+def _build(value: str) -> str:
+    """PyCharm shows it as `pydevd-pycharm~=BUILD` in one dialog, and as `PY-BUILD` in another."""
+    found = re.fullmatch(r"(?:py-|pydevd[-_]pycharm|debugpy)? *(?:[~=]=)? *([0-9]+(?:\.[0-9]+)*)", value.lower())
+    if not found:
+        raise ValueError("should be a version, such as 263.7307.50")
+    return found[1]
 
 
 _AnyCase = BeforeValidator(_lower)
@@ -89,6 +98,13 @@ class Settings(BaseModel):
     text_top_k: int = Field(50, ge=0)
     text_top_p: float | None = Field(None, gt=0, le=1)
     text_return_full_text: bool = True
+
+    debug: Annotated[Literal["pydevd", "debugpy"], _AnyCase] | None = None
+    debug_port: int = Field(12345, ge=1, le=65535)
+    debug_build: Annotated[str, AfterValidator(_build)] | None = None
+    debug_rank: int = Field(0, ge=0)
+    debug_pause: bool = False
+    ssh_hold_seconds: int = Field(0, ge=0, le=3600)
 
     # Set by DJL, or meant for it.
     model_dir: Path | None = None

@@ -1,0 +1,1 @@
+"""Loading a server or an endpoint, and measuring what its clients would see."""

@@ -6,8 +6,10 @@ from typing import Any
 import click
 
 from tandem.bundle.folder import Bundle
+from tandem.cli.debug import with_debugger
 from tandem.cli.docker import serve_in_docker
 from tandem.cli.flags import FOLDER, with_bundle
+from tandem.errors import TandemError
 
 
 @click.command()
@@ -16,21 +18,28 @@ from tandem.cli.flags import FOLDER, with_bundle
 @click.option("--port", default=8080, type=click.IntRange(0, 65535), help="0 takes any free port.")
 @click.option("--docker", is_flag=True, help="Run it in the real LMI image.")
 @click.option("--image", metavar="URI", help="Another image to run it in. Implies --docker.")
+@click.option("--reload", is_flag=True, help="Take up edits to the bundle's code, and keep the model loaded.")
+@with_debugger
 @with_bundle
-def serve(bundle: Bundle, host: str, port: int, docker: bool, image: str | None) -> None:
+def serve(bundle: Bundle, host: str, port: int, docker: bool, image: str | None, reload: bool) -> None:
     """Serve a bundle over HTTP, as DJL does.
 
     BUNDLE defaults to the current folder if that is one, and else to the built-in bundle.
     """
     if docker or image:
+        if reload:
+            raise TandemError("--reload does not work with --docker, which serves a copy of the bundle")
+        if "debug" in bundle.options:
+            raise TandemError("an IDE cannot reach the loopback of --docker's container: see docs/debugging.md")
         sys.exit(serve_in_docker(bundle, image, host, port))
 
     import asyncio
 
     from tandem.hosts.local import server
     from tandem.hosts.local.frontend import Frontend
+    from tandem.hosts.local.process import RELOAD
 
-    frontend = Frontend(bundle.folder, bundle.options)
+    frontend = Frontend(bundle.folder, bundle.options | ({RELOAD: "true"} if reload else {}))
     asyncio.run(server.serve(frontend, host, port, lambda address: click.echo(f"Serving on {address}")))
 
 

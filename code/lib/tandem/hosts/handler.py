@@ -1,10 +1,14 @@
 """What `code/model.py` calls."""
 
+import os
+from collections.abc import Mapping
 from typing import Any
 
+from tandem import debug
 from tandem.errors import TandemError
 from tandem.hosts.djl import Service
 from tandem.hosts.exchange import Hooks, Postprocess, Preprocess
+from tandem.runtime.ranks import Launch
 from tandem.settings import Settings
 
 _service: Service | None = None  # DJL gives each model its own process
@@ -16,6 +20,28 @@ def handle(inputs: Any, preprocess: Preprocess | None = None, postprocess: Postp
     if _service is None:
         if not inputs.is_empty():  # a request's properties are its client's headers, and must configure nothing
             raise TandemError("the model is not loaded: the first call must be DJL's empty warm-up")
-        _service = Service(Settings.from_options(inputs.get_properties()))
+        _service = _load(inputs.get_properties())
         return None
-    return _service.answer(inputs, Hooks(preprocess, postprocess))
+    debug.trace_thread()
+    return _service.answer(inputs, Hooks(debug.around(preprocess), postprocess))
+
+
+def _load(options: Mapping[str, object]) -> Service:
+    launch = Launch.detect()
+    wants_ssh = os.environ.get("START_SSH") == "true" and not (launch and launch.rank)
+    if wants_ssh:
+        from tandem.debug import helper
+
+        helper.start_ssh()
+    settings = Settings.from_options(options)
+    degree = launch.size if launch else settings.tensor_parallel_degree or 1
+    if degree != "max":
+        debug.check_rank(settings, degree)
+    try:
+        service = Service(settings)  # on a launcher's other ranks, this never returns
+    except Exception as error:
+        if wants_ssh:
+            helper.hold(error, settings.ssh_hold_seconds)
+        raise
+    debug.start(settings, rank=0)
+    return service

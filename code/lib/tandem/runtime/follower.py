@@ -7,20 +7,26 @@ import shutil
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from tandem import debug
 from tandem.errors import TandemError, one_line
+from tandem.runtime.plan import StepPlan
 from tandem.runtime.ranks import Link
 
 log = logging.getLogger(__name__)
+
+_IDLE_S = 0.5
 
 
 def follow(link: Link) -> NoReturn:
     leftovers: list[Path] = []
     watchdog = threading.Thread(target=_exit_with_leader, args=(link, leftovers), name="tandem-watchdog", daemon=True)
-    watchdog.start()
+    debug.unseen(watchdog).start()
+    status = 1
 
     def least(number: int) -> int:
         link.messages.send(number)
@@ -31,15 +37,32 @@ def follow(link: Link) -> NoReturn:
 
         assignment = link.messages.recv()
         leftovers.append(assignment.scratch)
+        if assignment.settings.ssh_hold_seconds:  # at any other status, mpirun would end rank 0, which holds on
+            status = 0
         with start_rank(assignment, least) as rank:
+            is_debugged = debug.start(assignment.settings, assignment.rank)
             least(0)
+            status = 1
+            if is_debugged:
+                _follow_debugged(link, rank.executor.launch)
             while True:
                 rank.executor.launch(link.messages.recv())  # idle ranks sleep here, never in a collective
     except Exception as error:
         if not isinstance(error, TandemError):
             watchdog.join(0.5)  # if the cause is that rank 0 has gone, this ends quietly
             log.exception("a follower failed")
-        link.abandon(one_line(error))
+        link.abandon(one_line(error), status)
+
+
+def _follow_debugged(link: Link, launch: Callable[[StepPlan], object]) -> NoReturn:
+    """A follower sees no requests, so the first step after an idle spell stands for one."""
+    launch_first = debug.around(launch)
+    assert launch_first is not None
+    while True:
+        was_idle = not link.messages.poll(_IDLE_S)
+        plan = link.messages.recv()
+        debug.trace_thread()
+        (launch_first if was_idle else launch)(plan)
 
 
 def _exit_with_leader(link: Link, leftovers: list[Path]) -> None:

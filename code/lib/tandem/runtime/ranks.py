@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
+from tandem.debug import unseen
 from tandem.errors import TandemError
 
 _MEETING_TIMEOUT_S = 300
@@ -41,11 +42,11 @@ class Link(NamedTuple):
     messages: Connection
     lifeline: Connection
 
-    def abandon(self, reason: str) -> NoReturn:
+    def abandon(self, reason: str, status: int) -> NoReturn:
         """On a follower: tell rank 0 why, and exit without waiting for a collective or for torch's threads."""
         with contextlib.suppress(OSError):
             self.lifeline.send(reason)
-        os._exit(1)
+        os._exit(status)
 
 
 class Followers:
@@ -59,7 +60,7 @@ class Followers:
         self.scratch = Path(tempfile.mkdtemp(prefix="tandem-")) if self._links else None
         self._watchdog = threading.Thread(target=self._watch, args=(on_lost,), name="tandem-watchdog", daemon=True)
         if self._links:
-            self._watchdog.start()
+            unseen(self._watchdog).start()
 
     def send(self, message: object) -> None:
         self.send_each([message] * len(self._links))

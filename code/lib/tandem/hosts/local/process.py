@@ -16,6 +16,7 @@ from tandem.errors import TandemError
 from tandem.properties import FILE_NAME
 
 Items = list[tuple[str | None, bytes]]
+RELOAD = "tandem.reload"  # an option that only the worker reads
 _CONTAINER_FOLDER = "/opt/ml/model/"
 
 
@@ -69,7 +70,7 @@ async def start_worker(folder: Path, options: Mapping[str, str]) -> AsyncIterato
     pairs = (pair.partition("=") for pair in options.get("env", "").split(","))
     environment = os.environ | {name.strip(): value.strip() for name, equals, value in pairs if equals}
     (ours, theirs), (lifeline, held) = socket.socketpair(), os.pipe()
-    arguments = [str(script), str(theirs.fileno()), str(lifeline), str(entry)]
+    arguments = [str(script), str(theirs.fileno()), str(lifeline), str(entry), *[RELOAD] * (RELOAD in options)]
     # Standard output is the command's own, so what the bundle prints goes with the log.
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-u", *arguments, cwd=folder, env=environment, pass_fds=(theirs.fileno(), lifeline), stdout=2

@@ -1,40 +1,56 @@
 """Imports a bundle's entry point and calls its handler, one call at a time, as DJL's Python engine does.
 
-Arguments: the descriptors of a socket for calls and of a pipe that closes with the front end, and the entry point.
+Arguments: the descriptors of a socket for calls and of a pipe that closes with the front end, the entry point, and
+any fourth to have the entry point reloaded when it changes.
 A call is a pickle of (properties, items). An answer is one of (status, properties, items); for a stream, items
 is None, and the chunks and a last None follow.
 """
 
-import importlib.util
 import json
 import logging
 import os
 import pickle
+import select
 import signal
 import socket
 import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import ModuleType
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tandem.hosts.local.worker.tandem_entry import EntryPoint
+else:  # this is a script, and the `tandem` to import is the bundle's
+    from tandem_entry import EntryPoint
+
+_WATCH_S = 0.2
 
 
-def main(channel: socket.socket, entry_point: str) -> None:
+def main(channel: socket.socket, path: Path, reloads: bool) -> None:
     from djl_python import Input
 
     def send(message: object) -> None:
         data = pickle.dumps(message)
         channel.sendall(struct.pack(">I", len(data)) + data)
 
-    module, calls = _import(entry_point), channel.makefile("rb")
-    while calls.peek(1):
+    entry, calls, handler = EntryPoint(path), channel.makefile("rb"), ""
+    while True:
+        while reloads and handler:  # so that a mistake is reported when it is saved, and no call gets stale code
+            is_called = select.select([channel], [], [], _WATCH_S)[0]
+            entry.refresh(handler)
+            if is_called:
+                break
+        if not calls.peek(1):
+            return
         inputs = Input()
         inputs.properties, items = pickle.load(calls)
         inputs.properties["model_dir"] = os.getcwd()
         for key, value in items:
             inputs.content.add(key, bytearray(value))
-        output = _call(getattr(module, inputs.properties["handler"]), inputs)
+        handler = inputs.properties["handler"]
+        output = _call(getattr(entry.module, handler), inputs)
         properties = {key: str(value) for key, value in output.properties.items()}
         if output.stream_content is None:
             content = output.content
@@ -46,15 +62,6 @@ def main(channel: socket.socket, entry_point: str) -> None:
             for chunk in _chunks(output):
                 send(chunk)
             send(None)
-
-
-def _import(path: str) -> ModuleType:
-    """As DJL does: by file, under a name of its own and with no package."""
-    spec = importlib.util.spec_from_file_location("bundle_entry_point", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _call(handler: Callable[[Any], Any], inputs: Any) -> Any:
@@ -96,5 +103,7 @@ if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     for chatty in ("httpx", "httpx2"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    threading.Thread(target=_exit_with_front_end, args=(int(sys.argv[2]),), daemon=True).start()
-    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[3])
+    watchdog = threading.Thread(target=_exit_with_front_end, args=(int(sys.argv[2]),), daemon=True)
+    vars(watchdog).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)  # an IDE must not hold it
+    watchdog.start()
+    main(socket.socket(fileno=int(sys.argv[1])), Path(sys.argv[3]), reloads=len(sys.argv) > 4)

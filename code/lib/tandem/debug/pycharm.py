@@ -21,7 +21,7 @@ from tandem.errors import one_line
 log = logging.getLogger(__name__)
 
 _REDIAL_S = 1.0
-_NEARBY_S = 0.05  # a request waits for a dial only if the last one failed this quickly
+_NEARBY_S = 0.05  # a request waits for a dial only if the last one was refused, or hung up on this quickly
 _GREETING_S = 0.5  # and then for this long, until the IDE speaks
 _HANDSHAKE_S = 5.0  # and for this long, until one that has spoken has sent its breakpoints
 _POLL_S = 0.02
@@ -46,10 +46,12 @@ class Dialer:
         log.warning("Debugging is on: pydevd %s dials PyCharm on %s:%d.", build, LOOPBACK, port)
 
     def invite(self) -> None:
-        if (self._session and self._session.reader.is_alive()) or not self._is_prompt:
+        if (session := self._session) and session.reader.is_alive():
             return
         self._settled.clear()
         self._wanted.set()
+        if not self._is_prompt or self._session is not session:
+            return
         if not self._settled.wait(_GREETING_S) and not (self._spoke.is_set() and self._settled.wait(_HANDSHAKE_S)):
             self._is_prompt = False  # a silent peer costs one request one wait
 
@@ -80,24 +82,22 @@ class Dialer:
     def _run(self) -> None:
         while True:
             self._wanted.clear()
-            started = time.monotonic()
             with socket.socket() as connection:
                 if self._hear_greeting(connection):
                     self._attend(connection)
-                else:
-                    self._is_prompt = time.monotonic() - started < _NEARBY_S
             if not self._wanted.is_set():  # else a request came after this dial began, and awaits the next
                 self._settled.set()
             self._wanted.wait(_REDIAL_S)
 
     def _hear_greeting(self, connection: socket.socket) -> bool:
-        try:
-            connection.connect((LOOPBACK, self._port))
-            if connection.getsockname() == connection.getpeername():  # Linux can connect a free port to itself
-                return False
-            return connection.recv(1, socket.MSG_PEEK).isdigit()  # a command starts with its number
-        except OSError:
+        if connection.connect_ex((LOOPBACK, self._port)) or connection.getsockname()[1] == self._port:  # to itself
+            self._is_prompt = True
             return False
+        started, has_spoken = time.monotonic(), False
+        with contextlib.suppress(OSError):
+            has_spoken = connection.recv(1, socket.MSG_PEEK).isdigit()  # a command starts with its number
+        self._is_prompt = has_spoken or time.monotonic() - started < _NEARBY_S
+        return has_spoken
 
     def _attend(self, connection: socket.socket) -> None:
         """One session, until the IDE leaves."""

@@ -6,27 +6,22 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.engines import open_engine
+from support.finetunes import add_adapter
 from support.oracle import Oracle
+from support.real_djl import SOURCE, _pack, real_djl
 from support.servers import ROOT, flags_for, local_server
 from support.tiny import CORPUS, tiny_model
 from tandem import BadRequest, TandemError
+from tandem.models.fused import FusedModel
 
 PROMPT = CORPUS[:170]  # more than a page, so that it is cached
 CONFIGS = {
     "all": {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"},
     "some": {"r": 2, "use_rslora": True, "rank_pattern": {"v_proj": 3}, "alpha_pattern": {"v_proj": 5}},
 }
-
-
-def add_adapter(base, folder, **config):
-    """Saves a random adapter, and returns PEFT's oracle for it."""
-    oracle = Oracle(base)
-    torch.manual_seed(1)
-    oracle.model = peft.get_peft_model(oracle.model, peft.LoraConfig(init_lora_weights=False, **config)).eval()
-    oracle.model.save_pretrained(folder)
-    return oracle
 
 
 def with_adapters(base, folder):
@@ -50,7 +45,7 @@ def test_two_adapters_and_the_base_share_a_batch_but_no_prefix(tiny, tmp_path, k
     oracles = with_adapters(tiny(kind), tmp_path / "model")
     expected = [oracle.tokens(PROMPT, 20) for oracle in oracles.values()]
     assert len(set(map(tuple, expected))) == 3
-    with open_engine(tmp_path / "model", degree) as engine:
+    with open_engine(tmp_path / "model", degree, cpu_all_reduce="gloo") as engine:
         assert engine.generate(PROMPT, max_new_tokens=20).token_ids == expected[-1]  # now its prefix is cached
         for _ in range(2):
             assert mixed_batch(engine, oracles, 20) == expected
@@ -58,17 +53,66 @@ def test_two_adapters_and_the_base_share_a_batch_but_no_prefix(tiny, tmp_path, k
             engine.generate("a", adapter="other")
 
 
-def test_requests_choose_adapters_as_in_lmi_on_two_ranks(tiny, tmp_path):
-    oracles = with_adapters(tiny(), tmp_path / "model")
+@pytest.mark.parametrize(
+    ("host", "degree"),
+    [
+        ("local", 2),
+        *(
+            pytest.param(
+                "djl", degree, marks=[pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="no DJL_SOURCE")]
+            )
+            for degree in (1, 2)
+        ),
+    ],
+)
+def test_requests_choose_adapters_as_in_lmi(tiny, tmp_path, host, degree):
+    oracles = with_adapters(tiny(), folder := tmp_path / "model")
     texts = {name: oracle.text(PROMPT, 30) for name, oracle in oracles.items()}
-    options = {"option.dtype": "fp32", "option.device": "cpu", "option.cpu_all_reduce": "gloo"}
-    with local_server(ROOT, "--model", tmp_path / "model", "--tensor-parallel", 2, *flags_for(options)) as server:
+    options = {"option.model_id": folder, "option.dtype": "fp32", "option.device": "cpu"}
+    options |= {"option.cpu_all_reduce": "gloo", "option.tensor_parallel_degree": degree}
+    with real_djl(ROOT, options) if host == "djl" else local_server(ROOT, *flags_for(options)) as server:
+        if host == "djl":  # Java's call for each folder, under option.enable_lora
+            server._socket.sendall(_pack({"handler": "register_adapter", "name": "all", "src": str(folder)}, []))
+            assert server._receive()[0] == 204
         answers = server.post({"inputs": [PROMPT] * 3, "adapters": ["all", "some", ""]}).json()
         assert [answer["generated_text"] for answer in answers] == list(texts.values())
-        assert server.post({"inputs": PROMPT, "adapters": "some"}).json()["generated_text"] == texts["some"]
+        together = server.post_together([{"inputs": PROMPT, "adapters": name} for name in texts])
+        assert [answer.json()["generated_text"] for answer in together] == list(texts.values())
+        streamed = server.post({"inputs": PROMPT, "adapters": ["some"], "stream": True}).lines()
+        assert "".join(line["token"]["text"] for line in streamed) == texts["some"]
         header = {"X-Amzn-SageMaker-Adapter-Identifier": "all"}
         assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["all"]
         assert [server.post({"inputs": "a", "adapters": bad}).status for bad in (["all"] * 2, 7, "../all")] == [400] * 3
+
+
+def test_each_adapter_computes_a_prefix_once_for_itself(tiny, tmp_path, monkeypatch):
+    oracles, rows, forward = with_adapters(tiny(), tmp_path / "model"), [], FusedModel.__call__
+    monkeypatch.setattr(
+        FusedModel, "__call__", lambda self, batch, cache: rows.append(len(batch.tokens)) or forward(self, batch, cache)
+    )
+    with open_engine(tmp_path / "model", device="cpu") as engine:
+        for is_cached in (False, True):
+            for name, oracle in oracles.items():
+                rows.clear()
+                completion = engine.generate(PROMPT, adapter=name, max_new_tokens=1)
+                assert completion.token_ids == oracle.tokens(PROMPT, 1)
+                assert (sum(rows) < completion.num_prompt_tokens) == is_cached
+
+
+def test_samples_and_requests_that_are_set_aside_keep_their_adapter(tiny, tmp_path):
+    oracles = with_adapters(tiny(), tmp_path / "model")
+    with open_engine(tmp_path / "model", max_cache_tokens=192) as engine:
+        assert mixed_batch(engine, oracles, 60) == [oracle.tokens(PROMPT, 60) for oracle in oracles.values()]
+        samples = engine.generate([PROMPT], adapter="all", n=2, top_k=1, max_new_tokens=20)
+    assert [sample.token_ids for sample in samples] == [oracles["all"].tokens(PROMPT, 20)] * 2
+
+
+def test_a_diverged_adapter_cannot_spoil_its_neighbours(tiny, tmp_path):
+    add_adapter(tiny(), folder := shutil.copytree(tiny(), tmp_path / "model") / "adapters" / "x")
+    path = folder / "adapter_model.safetensors"
+    save_file({name: tensor / 0 for name, tensor in load_file(path).items()}, path)
+    with pytest.raises(TandemError, match="is not finite"):
+        open_engine(tmp_path / "model")
 
 
 def test_adapters_work_on_quantised_weights(tiny, tmp_path):
@@ -86,7 +130,7 @@ def test_adapters_work_on_quantised_weights(tiny, tmp_path):
     ("config", "message"),
     [
         ({"use_dora": True}, "uses use_dora"),
-        ({"modules_to_save": ["ln_f"]}, "also replaces transformer.ln_f"),
+        ({"modules_to_save": ["ln_f"]}, "changes transformer.ln_f"),
         ({"target_modules": ["lm_head"]}, "merge it with `tandem import`"),
     ],
 )

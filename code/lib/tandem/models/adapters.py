@@ -30,18 +30,17 @@ def find_adapters(*folders: Path | None) -> dict[str, Path]:
 
 def load_adapters(folders: Mapping[str, Path], shapes: Shapes, outer: tuple[str, ...]) -> list[Pairs]:
     """`shapes` are the base model's, and `outer` its modules that are not in a block."""
-    adapters = [read_adapter(folder) for folder in folders.values()]
-    for name, pairs in zip(folders, adapters, strict=True):
-        for module, (down, up) in pairs.items():
-            if module in outer:
-                raise TandemError(f"the adapter {name} changes {module}: merge it with `tandem import` instead")
-            expected, found = shapes.get(f"{module}.weight"), (len(up), down.shape[1])
-            if expected != found:
-                ours = f"this one's is {list(expected)}" if expected else "this one has no such module"
-                raise TandemError(
-                    f"the adapter {name} is for another base model: its {module} is {list(found)}, and {ours}"
-                )
-    return adapters
+    found = []
+    for name, folder in folders.items():
+        adapter = read_adapter(folder)
+        if changed := [*adapter.whole, *(module for module in adapter.pairs if module in outer)]:
+            raise TandemError(
+                f"the adapter {name} changes {min(changed)}, so it cannot share a base model:"
+                " merge it with `tandem import`"
+            )
+        adapter.check_base(name, shapes)
+        found.append(adapter.pairs)
+    return found
 
 
 class Mixture:

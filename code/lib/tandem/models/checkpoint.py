@@ -1,11 +1,12 @@
 """Tensors by name, from memory-mapped files: a rank reads only the slices that it takes."""
 
+import contextlib
 import pickle
 import zipfile
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from safetensors.torch import load_file
@@ -21,6 +22,18 @@ class Weights(Protocol):
     def __getitem__(self, name: str, /) -> Tensor: ...
 
 
+class Deferred(NamedTuple):
+    """A tensor that takes no memory until it is read."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, mapped: Tensor) -> Self:
+        return cls(tuple(mapped.shape), mapped.dtype, lambda: mapped)
+
+
 def read_checkpoint(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for path in weight_files(folder):
@@ -29,18 +42,26 @@ def read_checkpoint(folder: Path) -> dict[str, Tensor]:
 
 
 def read_file(path: Path) -> dict[str, Tensor]:
+    with reading(path):
+        tensors = dict(load_file(path)) if path.suffix == ".safetensors" else unpickle(path)
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise TandemError(f"{path} should hold a state dict of tensors, and nothing else")
+    return tensors
+
+
+def unpickle(path: Path) -> Any:
+    # Files from before torch 1.6 are not zip archives, and cannot be mapped.
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        if path.suffix == ".safetensors":
-            return dict(load_file(path))
-        # Files from before torch 1.6 are not zip archives, and cannot be mapped.
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        yield
     except pickle.UnpicklingError:
         raise TandemError(f"{path} is damaged, or holds pickled code, which Tandem never runs") from None
     except Exception as error:
         raise TandemError(f"cannot read {path}, which may be cut short: {one_line(error)}") from None
-    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise TandemError(f"{path} should hold a state dict of tensors, and nothing else")
-    return tensors
 
 
 def check_names(folder: Path, missing: Collection[str], unknown: Collection[str]) -> None:
@@ -54,11 +75,11 @@ def check_names(folder: Path, missing: Collection[str], unknown: Collection[str]
         raise TandemError(f"the checkpoint in {folder} {' and '.join(faults)}")
 
 
-def check_tensors(folder: Path, tensors: Mapping[str, Tensor], shapes: Shapes) -> None:
+def check_tensors(folder: Path, tensors: Mapping[str, Tensor | Deferred], shapes: Shapes) -> None:
     check_names(folder, shapes.keys() - tensors.keys(), tensors.keys() - shapes.keys())
     for name, shape in shapes.items():
         tensor = tensors[name]
-        if tensor.shape != shape or not tensor.is_floating_point():
+        if tensor.shape != shape or not tensor.dtype.is_floating_point:
             raise TandemError(
                 f"the checkpoint in {folder} has {name} as {tensor.dtype} {list(tensor.shape)},"
                 f" and config.json implies floating-point {list(shape)}"

@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 from tandem.errors import TandemError, one_line, quote
-from tandem.models.download import read_json
+from tandem.models.download import has_tokenizer, read_json
 
 _UNSTATED_CONTEXT = 2048  # for a model without positions, such as Bloom
 
@@ -80,7 +80,7 @@ class Description:
     def wrapped_tokenizer(self) -> Any:
         folder = self.tokenizer_folder
         if not self._has_tokenizer:  # transformers would make an empty one, without a word
-            raise TandemError(f"{folder} has no tokenizer: copy the base model's tokenizer files into it")
+            raise TandemError(f"{folder} has no tokenizer: `tandem import --base` adds the base model's")
         try:
             wrapped = transformers.AutoTokenizer.from_pretrained(
                 folder, config=self.config, trust_remote_code=self.trust_remote_code
@@ -93,4 +93,4 @@ class Description:
 
     @property
     def _has_tokenizer(self) -> bool:
-        return any(any(self.tokenizer_folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model"))
+        return has_tokenizer(path.name for path in self.tokenizer_folder.iterdir())

@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ from tandem.settings import Settings
 log = logging.getLogger(__name__)
 
 # In order of preference.
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 _SMALL_FILES = ("*config.json", "tokenizer.*", "*.model", "vocab.*", "merges.txt", "*tokens*.json", "*.jinja")
 _SENTENCE_FILES = ("modules.json", "1_Pooling/config.json")  # how sentence-transformers pools
 _REPORT_EVERY_S = 10
@@ -43,6 +46,10 @@ def is_small_file(name: str, with_code: bool) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for name in names for pattern in _VOCABULARIES)
+
+
 def holds_model(folder: Path) -> bool:
     return (folder / "config.json").is_file() or (folder / "model" / "config.json").is_file()
 
@@ -59,7 +66,8 @@ def locate(settings: Settings) -> "LocalModel | HubModel":
     if folder.is_dir():
         return LocalModel(folder)
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or folder.exists():
-        raise TandemError(f"option.model_id: {name} is neither a folder nor a Hub id such as EleutherAI/gpt-j-6b")
+        hint = "; `tandem import` makes a folder of it" if folder.is_file() else ""
+        raise TandemError(f"option.model_id: {name} is neither a folder nor a Hub id such as EleutherAI/gpt-j-6b{hint}")
     return HubModel(name, settings.revision, settings.trust_remote_code)
 
 
@@ -86,7 +94,7 @@ class HubModel:
             sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
             self._sizes = {file: size for file, size in sizes.items() if "/" not in file or file in _SENTENCE_FILES}
         except Exception as error:  # offline, or no such model: the local cache decides
-            cached = _cached(name, revision)
+            cached = cached_model(name, revision)
             if cached is None:
                 at = f" at revision {quote(revision)}" if revision else ""
                 raise TandemError(
@@ -122,7 +130,7 @@ class HubModel:
             raise TandemError(f"cannot download {file} of {self._name}: {one_line(error)}") from None
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def cached_model(name: str, revision: str | None) -> Path | None:
     import huggingface_hub as hub
 
     try:
@@ -151,10 +159,10 @@ def _logged_progress(file: str) -> type:
 
 
 def _choose_weights(names: Collection[str], where: str) -> str:
-    for name in _WEIGHTS:
+    for name in WEIGHTS:
         if name in names:
             return name
-    raise TandemError(f"{where} has no weights: expected one of {', '.join(_WEIGHTS)}")
+    raise TandemError(f"{where} has no weights: expected one of {', '.join(WEIGHTS)}")
 
 
 def _shards(index: Path) -> list[str]:

@@ -1,0 +1,64 @@
+"""What training leaves behind, and checks on what an import makes of it."""
+
+import json
+import tarfile
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.bundles import tandem
+from support.engines import open_engine
+from support.oracle import Oracle
+
+PROMPT = "The history of"
+
+
+def add_adapter(base, folder, num_rows=None, **config):
+    """Saves a random adapter, and returns PEFT's oracle for it."""
+    oracle = Oracle(base)
+    torch.manual_seed(1)
+    if num_rows:
+        oracle.model.resize_token_embeddings(num_rows, mean_resizing=False)
+    oracle.model = peft.get_peft_model(oracle.model, peft.LoraConfig(init_lora_weights=False, **config)).eval()
+    with torch.no_grad():
+        for name, parameter in oracle.model.named_parameters():
+            if parameter.requires_grad and "lora_" not in name:  # biases, and modules that are trained whole
+                parameter += 0.2 * torch.randn_like(parameter)
+    oracle.model.save_pretrained(folder)
+    return oracle
+
+
+def pack(folder, archive, top=".", mode="w:gz"):
+    with tarfile.open(archive, mode, **({"compresslevel": 1} if mode == "w:gz" else {})) as tar:
+        tar.add(folder, top)
+    return archive
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def imported(source, out, *flags):
+    tandem("import", source, "--out", out, *flags)
+    assert {path.suffix for path in out.rglob("*.*")} == {".json", ".safetensors"}
+    return out
+
+
+def refusal(source, folder, *flags):
+    """The error of an import into `folder`, which it must leave as it was."""
+    before = set(folder.rglob("*"))
+    error = tandem("import", source, "--out", folder / "new" / "out", *flags, status=1).stderr
+    assert set(folder.rglob("*")) == before
+    return error
+
+
+def tokens_of(folder, prompt=PROMPT, count=12):
+    with open_engine(folder) as engine:
+        return engine.generate(prompt, max_new_tokens=count).token_ids
+
+
+def assert_same_weights(folder, expected):
+    """As transformers loads them."""
+    state = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
+    torch.testing.assert_close(state, dict(expected), rtol=0, atol=0)

@@ -1,0 +1,1 @@
+"""`tandem compare`: the same prompts through two ways of running a model."""

@@ -1,0 +1,1 @@
+"""`tandem import`: from what training leaves behind to a folder that serves."""

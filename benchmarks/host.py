@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 
 from benchmarks import ROOT
 from benchmarks.gptj_shape import write_shape
-from tandem.engine.job import Admission, GenerationDefaults
+from tandem.engine.admission import Admission, GenerationDefaults
 from tandem.engine.loop import EngineLoop, Loaded
 from tandem.engine.scheduler import Limits
 from tandem.engine.text import Vocabulary

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.servers import JSON, ROOT
 from support.tiny import NUM_ROWS, byte_level_tokenizer
 from tandem import BadRequest, Parameters, TandemError
-from tandem.engine.job import Admission, GenerationDefaults
+from tandem.engine.admission import Admission, GenerationDefaults
 from tandem.engine.text import Vocabulary
 from tandem.runtime.plan import Sampling
 from tandem.schemas.body import parse_body
@@ -22,7 +22,7 @@ VOCABULARY = Vocabulary(byte_level_tokenizer())
 def admit(body, content_type=JSON, model=None, **settings):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
     admission = Admission(VOCABULARY, GenerationDefaults.parse(model or {}, NUM_ROWS), 100, NUM_ROWS)
-    call = parse_body(raw, {"content-type": content_type}, Settings(**settings))
+    call = parse_body(raw, {"content-type": content_type}, Settings(**settings), admission)
     return [admission.admit(request) for request in call.requests]
 
 

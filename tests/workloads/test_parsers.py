@@ -12,7 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from support.tiny import byte_level_tokenizer
 from tandem import properties
 from tandem.bundle.export_pbtxt import render
-from tandem.engine.job import Admission, GenerationDefaults
+from tandem.engine.admission import Admission, GenerationDefaults
 from tandem.engine.text import Vocabulary
 from tandem.errors import BadRequest, TandemError
 from tandem.hosts.manifest import FILE_NAME, Manifest
@@ -51,7 +51,7 @@ def test_a_good_tokens_body_is_read_in_any_encoding(ids, encoding):
 @given(st.binary(max_size=20) | st.fixed_dictionaries({"inputs": VALUES}).map(lambda body: json.dumps(body).encode()))
 def test_any_body_is_texts_or_a_400(body):
     try:
-        texts = [request.prompt for request in parse_texts(body, {})]
+        texts = [request.prompt for request in parse_texts(body, {}).requests]
     except BadRequest:
         with pytest.raises(BadRequest):
             answer.parse(body, {}, Settings())

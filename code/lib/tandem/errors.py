@@ -16,6 +16,12 @@ class TandemError(Exception):
 class BadRequest(TandemError, ValueError):
     """The client's mistake, answered with status 400."""
 
+    status = 400
+
+
+class TooLarge(BadRequest):
+    status = 413
+
 
 def quote(value: object) -> str:
     """A user's value, short and on one line, for a message or a log."""

@@ -91,6 +91,10 @@ class Settings(BaseModel):
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
 
     output_formatter: Annotated[Literal["json", "jsonlines", "sse"], _AnyCase] | None = None
+    tgi_compat: bool = False
+    chat_template: str | None = None
+    metrics_file: Path | None = None
+    metrics_interval: float = Field(60, ge=0.1)
     text_max_new_tokens: int = Field(256, ge=1)
     text_min_new_tokens: int | None = Field(None, ge=0)
     text_do_sample: bool = True

@@ -24,6 +24,12 @@ class Completion:
     finish_reason: FinishReason
     num_prompt_tokens: int
     prefill: tuple[Token, ...] = ()  # the prompt's tokens, with `decoder_input_details`
+    beam_score: float | None = None  # transformers' `sequences_scores`
+
+    @property
+    def score(self) -> float:
+        """What ranks it among its prompt's samples: its beam score, or else its log-probability."""
+        return sum(token.log_prob or 0 for token in self.tokens) if self.beam_score is None else self.beam_score
 
     @property
     def token_ids(self) -> list[int]:

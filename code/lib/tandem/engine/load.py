@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tandem.engine.job import Admission, GenerationDefaults
+from tandem.engine.admission import Admission, GenerationDefaults
+from tandem.engine.chat import ChatTemplate
 from tandem.engine.loop import EngineLoop, Loaded
 from tandem.engine.scheduler import Limits
 from tandem.engine.text import Vocabulary
@@ -46,8 +47,10 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
 
         description = Description.read(source.folder, settings.trust_remote_code)
         runtime, context = choose_runtime(description, settings, degree), choose_context(description, settings)
-        tokenizer = description.tokenizer(is_needed=settings.task != "tokens")
-        vocabulary, generation = Vocabulary(tokenizer), description.generation_config()
+        wrapped = None if settings.task == "tokens" else description.wrapped_tokenizer()  # that task is given ids
+        vocabulary = Vocabulary(description.tokenizer(is_needed=False) if wrapped is None else wrapped.backend_tokenizer)
+        chat, generation = ChatTemplate.load(wrapped, settings), description.generation_config()
+        adapters = tuple(adapters_of(description, settings))
         if settings.load_format != "dummy":
             source.fetch_weights()
 
@@ -69,13 +72,7 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
             )
             yield Loaded(
                 runner,
-                Admission(
-                    vocabulary,
-                    defaults,
-                    min(context, cache_tokens),
-                    rank.num_rows,
-                    tuple(adapters_of(description, settings)),
-                ),
+                Admission(vocabulary, defaults, min(context, cache_tokens), rank.num_rows, adapters, chat),
                 Limits(
                     rank.max_sequences,
                     rank.max_tokens,

@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from tandem.engine.events import Event, Failure
-from tandem.engine.job import Admission, Job
+from tandem.engine.admission import Admission
+from tandem.engine.job import Job
+from tandem.engine.meter import Meter
 from tandem.engine.pool import PagePool
 from tandem.engine.scheduler import Limits, Scheduler
 from tandem.engine.step import Step
@@ -67,6 +69,11 @@ class EngineLoop:
         with self._changed:
             self._scheduler.end(job, _CANCELLED)
             self._changed.notify_all()
+
+    def read_meter(self) -> Meter:
+        assert self._scheduler is not None
+        with self._changed:
+            return self._scheduler.read_meter()
 
     def wait(self, is_ready: Callable[[], object], timeout_s: float | None = None) -> None:
         """Block until `is_ready()`, which is asked again after every step."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -28,8 +28,14 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
 
 
+def _token_key(value: Any) -> Any:
+    """JSON's keys are strings."""
+    return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 10 else value
+
+
 _Int = Annotated[int, BeforeValidator(whole)]
 _Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+_Biases = dict[Annotated[int, Field(ge=0), BeforeValidator(_token_key)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 class Parameters(BaseModel):
@@ -40,15 +46,26 @@ class Parameters(BaseModel):
     max_new_tokens: _Int | None = Field(None, ge=1)
     min_new_tokens: _Int | None = Field(None, ge=0)
     fit_context: bool = False
+    truncate: _Int | None = Field(None, ge=1)
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0, le=1000)
     top_k: _Int | None = Field(None, ge=-1)
     top_p: float | None = Field(None, gt=0, le=1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: _Biases = Field({}, max_length=1024)
     no_repeat_ngram_size: _Int | None = Field(None, ge=0, le=64)
     seed: _Int | None = Field(None, ge=-(2**63), lt=2**64)
     n: _Int = Field(1, ge=1, le=MAX_SAMPLES)
+
+    num_beams: _Int | None = Field(None, ge=1, le=32)
+    length_penalty: float | None = Field(None, ge=-10, le=10)
+    early_stopping: bool | Literal["never"] | None = None
+
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = Field(None, min_length=1, max_length=16384)
 
     ignore_eos: bool = False
     stop_sequences: Annotated[list[_Stop], BeforeValidator(_listed)] = Field([], max_length=64)
@@ -69,6 +86,11 @@ class Parameters(BaseModel):
         except ValidationError as error:
             raise BadRequest(explain(error, lambda name: (spelling or {}).get(name, name))) from None
 
+    def copy_for_editing(self) -> Self:
+        """Its lists are its own. A schema is shared, since a body may have a thousand prompts."""
+        lists = {name: value.copy() for name, value in vars(self).items() if isinstance(value, list | dict)}
+        return self.model_copy(update=lists)
+
 
 @dataclass
 class Request:
@@ -81,3 +103,4 @@ class Request:
     headers: Mapping[str, str] = field(default_factory=dict)
     prompt_ids: list[int] | None = None  # if set, the model gets these in place of `prompt`
     adapter: str | None = None  # the name of a folder in adapters/
+    add_special_tokens: bool = True  # a chat template writes its own

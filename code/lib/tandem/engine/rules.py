@@ -35,12 +35,17 @@ class NgramBans:
     """The tokens that would repeat an n-gram. The prompt counts, as it does in transformers."""
 
     def __init__(self, size: int) -> None:
-        self._prefix = size - 1
+        self.size, self._prefix = size, size - 1
         self._followers: dict[tuple[int, ...], set[int]] = {}
         self._next = self._prefix  # the first token not yet indexed
 
     def after(self, tokens: Sequence[int]) -> list[int]:
+        """`tokens` extends what it was given before."""
         for index in range(self._next, len(tokens)):
             self._followers.setdefault(tuple(tokens[index - self._prefix : index]), set()).add(tokens[index])
         self._next = max(self._next, len(tokens))
+        return self.following(tokens)
+
+    def following(self, tokens: Sequence[int]) -> list[int]:
+        """By what it has been given, which `tokens` is not added to."""
         return list(self._followers.get(tuple(tokens[len(tokens) - self._prefix :]), ()))

@@ -1,19 +1,24 @@
 """Decides each step, on rank 0, for every rank."""
 
+import copy
+import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import cast
 
-from tandem.engine.events import Failure
+from tandem.engine.beams import Beam, BeamSearch
+from tandem.engine.events import Event, Failure
 from tandem.engine.job import Job
+from tandem.engine.meter import Meter
 from tandem.engine.pool import PagePool
 from tandem.engine.sequence import Score, Sequence
 from tandem.engine.step import Step
 from tandem.engine.text import Vocabulary
+from tandem.errors import BadRequest
 from tandem.kernels.pages import PAGE_SIZE, pages_for
 from tandem.runtime.plan import StepResult
 
 MAX_SCORED_ROWS = 256  # prompt tokens scored in a step: each needs a row of logits
-_NOT_FINITE = Failure("the model's logits are not finite; if its weights overflow fp16, try option.dtype=fp32")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class _Draft:
         self.prefills: list[tuple[Sequence, int]] = []
         self.copies: list[tuple[int, int]] = []
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.decodes and not self.prefills
+
 
 class Scheduler:
     """`plan` may run one step ahead of `commit`, unless `needs_tokens`.
@@ -47,18 +56,30 @@ class Scheduler:
         # Whether the step just planned must be committed before the next is planned.
         self.needs_tokens = False
         self._limits, self._vocabulary = limits, vocabulary
-        # Both oldest first, and all that run are older than all that wait.
+        # Both oldest first. Beams aside, all that run are older than all that wait.
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
         self._open: dict[Job, list[Sequence]] = {}
+        self._searches: dict[Job, BeamSearch] = {}
+        self._meter = Meter()
 
     @property
     def is_idle(self) -> bool:
         return not self._open
 
+    def read_meter(self) -> Meter:
+        running = len({sequence.job for sequence in self._running if not sequence.is_finished})
+        used = 1 - self.pool.num_free / self.pool.num_pages
+        return replace(copy.deepcopy(self._meter), waiting=len(self._open) - running, running=running, cache_used=used)
+
     def add(self, job: Job) -> None:
-        prompt_scores: list[Score] = []
-        samples = [Sequence(job, index, self._vocabulary, prompt_scores) for index in range(job.parameters.n)]
+        samples: list[Sequence]
+        if job.num_beams > 1:
+            self._searches[job] = BeamSearch(job, self._vocabulary)
+            samples = [self._searches[job].first]
+        else:
+            prompt_scores: list[Score] = []
+            samples = [Sequence(job, index, self._vocabulary, prompt_scores) for index in range(job.parameters.n)]
         self._open[job] = samples
         if self._limits.shares_pages:
             samples[0].forks = samples[1:]
@@ -71,6 +92,7 @@ class Scheduler:
         if job in self._open:
             for sequence in self._open.pop(job):
                 self._finish(sequence)
+            self._searches.pop(job, None)
             job.events.append(failure)
 
     def end_all(self, failure: Failure) -> None:
@@ -92,25 +114,73 @@ class Scheduler:
                 self._schedule(sequence, draft)
         if len(self._running) == num_running:
             self._admit(draft)
-        return self._write(draft) if draft.decodes or draft.prefills else None
+        # Parked beams may hold the very pages, or places, that their fellows wait for.
+        while draft.is_empty and self._waiting and all(sequence.is_parked for sequence in self._running):
+            self._admit(draft)
+            if draft.is_empty and self._running:
+                self._set_aside_newest()
+        return None if draft.is_empty else self._write(draft)
 
     def commit(self, step: Step, result: StepResult) -> None:
+        now, times_before = time.monotonic(), []
         for sequence, event in step.read(result):
             job = sequence.job
-            if event is None:
-                self.end(job, _NOT_FINITE)
-                continue
-            if event.completion:
-                self._finish(sequence)
-                if all(sample.is_finished for sample in self._open[job]):
-                    del self._open[job]
-            job.events.append(event)
+            if isinstance(event, Failure):
+                self.end(job, event)
+            elif event is None:
+                self._advance(job, now)
+            else:
+                if sequence.latest_token_at:
+                    times_before.append(sequence.latest_token_at)
+                else:
+                    self._count_first(job, event, now)
+                sequence.latest_token_at = now
+                if event.completion:
+                    self._finish(sequence)
+                    if all(sample.is_finished for sample in self._open[job]):
+                        del self._open[job]
+                job.events.append(event)
+        self._meter.count_later_tokens(now, times_before)
+
+    def _count_first(self, job: Job, event: Event, now: float) -> None:
+        self._meter.new_tokens += 1
+        if not event.sample:
+            self._meter.prompt_tokens += len(job.prompt)
+            self._meter.first_token.add(now - job.created_at)
+
+    def _advance(self, job: Job, now: float) -> None:
+        """Once all the job's beams are parked, the next take their place in the queue, and their pages."""
+        parents, search = cast(list[Beam], self._open[job]), self._searches[job]
+        if not all(parent.is_parked for parent in parents):
+            return
+        children = search.advance(parents)
+        for child in children:
+            if self._limits.shares_pages:
+                self.pool.share(child.pages)
+            else:
+                child.pages, child.num_cached = (), 0
+        if placed := [child for child in children if child.pages]:
+            place = min(self._running.index(parent) for parent in parents if parent.pages)
+            self._running[place:place] = placed
+        self._waiting.extendleft(child for child in children if not child.pages)
+        for parent in parents:
+            self._finish(parent)
+        self._open[job] = [*children]
+        if not children:
+            try:
+                events = list(search.events())
+            except BadRequest as error:
+                return self.end(job, Failure(str(error), 400))
+            self._count_first(job, events[0], now)
+            self._meter.new_tokens += len(events) - 1
+            del self._open[job], self._searches[job]
+            job.events.extend(events)
 
     def _admit(self, draft: _Draft) -> None:
         pool = self.pool
         while self._waiting and draft.spare_tokens and len(self._running) < self._limits.max_sequences:
             sequence = self._waiting[0]
-            if not sequence.is_finished:
+            if not sequence.is_finished and not sequence.is_parked:
                 known = self._find_prefix(sequence)
                 num_new = pages_for(sequence.length) - len(known)
                 # A page to spare for each that runs, so that the newcomer is not set aside at once.
@@ -168,7 +238,7 @@ class Scheduler:
         step, limits = Step(draft.copies), self._limits
         is_quiet = not draft.prefills and not self._waiting
         guesses_each = limits.free_rows // len(draft.decodes) - 1 if is_quiet else 0
-        self.needs_tokens = any(sequence.ngrams for sequence in self._running)
+        self.needs_tokens = any(sequence.needs_tokens for sequence in self._running)
         for sequence, count in [*((sequence, 1) for sequence in draft.decodes), *draft.prefills]:
             guesses = sequence.guess(guesses_each) if guesses_each > 0 else None
             is_up_to_date = sequence.length == len(sequence.tokens)

@@ -25,6 +25,8 @@ class Sequence:
         self.max_length = len(job.prompt) + job.max_new_tokens
         self.latest_pick = 0  # where the step that picks the last of them will put it
         self.is_finished = False
+        self.is_parked = False  # a beam that waits for its fellows
+        self.latest_token_at = 0.0
 
         self.pages: tuple[int, ...] = ()
         self.num_cached = 0
@@ -37,7 +39,10 @@ class Sequence:
         self.prompt_scores = prompt_scores
         self.unscored = range(len(job.prompt) - 1 if parameters.decoder_input_details and not sample else 0)
 
-        self.ngrams = NgramBans(parameters.no_repeat_ngram_size) if parameters.no_repeat_ngram_size else None
+        self._ngrams = NgramBans(parameters.no_repeat_ngram_size) if parameters.no_repeat_ngram_size else None
+        self._grammar = job.grammar.copy() if job.grammar else None
+        self.needs_tokens = bool(self._ngrams or self._grammar)  # on the host, before the next can be asked for
+        self._counts = bool(job.sampling.frequency_penalty or job.sampling.presence_penalty)
         self._seen = array("q", set(job.prompt)) if job.sampling.repetition_penalty != 1 else None
         self._random = random.Random(f"{job.seed}/{sample}") if job.sampling.temperature else None
         self._draws: list[float] = []  # one for each new token
@@ -57,12 +62,15 @@ class Sequence:
 
     def next_pick(self, logits: int, index: int, guesses: list[int] | None) -> Pick:
         """Ask for the next token as pick number `index`. `guesses` come between the known tokens and its row's own."""
-        job, draw, seen = self.job, 0.0, self._seen
+        job, draw, seen, generated, allowed = self.job, 0.0, self._seen, None, None
         position, banned = self.length - len(job.prompt), job.suppressed
         if position < job.min_new_tokens:
             banned = (*banned, *job.end_tokens)
-        if self.ngrams:
-            banned = (*banned, *self.ngrams.after(self.tokens))
+        if self.needs_tokens:
+            banned = (*banned, *self._repeats())
+            allowed = self._grammar.allowed() if self._grammar else None
+        if self._counts and position:
+            generated = self.tokens[len(job.prompt) : self.length - 1] + (guesses or [])
         if self._random:
             if position == len(self._draws):
                 self._draws.append(self._random.random())
@@ -71,11 +79,14 @@ class Sequence:
             seen = seen + array("q", guesses)
         self.length += 1
         self.latest_pick = index
-        return Pick(logits, job.sampling, draw, banned, seen)
+        return Pick(logits, job.sampling, draw, banned, seen, None, generated, allowed)
+
+    def _repeats(self) -> list[int]:
+        return self._ngrams.after(self.tokens) if self._ngrams else []
 
     def guess(self, most: int) -> list[int]:
         """What may follow the known tokens: no more than can be used, or than fits the page being written."""
-        if self.ngrams or not self._generated or self.length - self.num_cached > 1:
+        if self.needs_tokens or not self._generated or self.length - self.num_cached > 1:
             return []
         room = min(most, self.max_length - self.length - 1, self.num_writable - self.length)
         return self._lookup.guess(self.tokens)[:room]
@@ -87,7 +98,7 @@ class Sequence:
         self._lookup.learn(num_guessed, num_right, self.length)
 
     def append(self, token: int, log_prob: float, alternatives: Alternatives) -> Event:
-        """Take the picked token. The event carries a completion if it was the last."""
+        """Take the picked token. The event carries a completion if it was the last. A grammar may raise."""
         self.tokens.append(token)
         if self._seen is not None:
             self._seen.append(token)
@@ -98,13 +109,15 @@ class Sequence:
 
     def _read(self, token: int) -> tuple[str, FinishReason | None]:
         reason: FinishReason | None = None
-        if token in self.job.end_tokens:
+        if token in self.job.end_tokens or (self._grammar and self._grammar.add(token)):
             reason = "eos_token"
         elif len(self.tokens) == self.max_length:
             reason = "length"
         is_hidden = self._vocabulary.is_special(token) and self.job.parameters.skip_special_tokens
         text = "" if is_hidden else self._decoder.add(token)
         if reason:
+            if self._grammar:  # one that has failed allows nothing but the end token
+                self._grammar.check()
             text += self._decoder.flush()
         if self._stops:
             text, is_stopped = self._stops.add(text, is_last=reason is not None)

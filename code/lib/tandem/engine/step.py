@@ -3,9 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from tandem.engine.events import Event
+from tandem.engine.beams import Beam
+from tandem.engine.events import Event, Failure
 from tandem.engine.sequence import Sequence
+from tandem.errors import BadRequest
 from tandem.runtime.plan import Chunk, Pick, Sampling, StepPlan, StepResult
+
+_NOT_FINITE = Failure("the model's logits are not finite; if its weights overflow fp16, try option.dtype=fp32")
 
 
 class Step:
@@ -77,8 +81,8 @@ class Step:
             self._tokens.append(guess)
             self.add_pick(sequence, guesses[:index])
 
-    def read(self, result: StepResult) -> Iterator[tuple[Sequence, Event | None]]:
-        """Each new token's event; or None, where the logits were not finite."""
+    def read(self, result: StepResult) -> Iterator[tuple[Sequence, Event | Failure | None]]:
+        """Each new token's event, or what went wrong; and None for a beam, which is now parked."""
         assumptions, alternatives = self._assumptions, result.alternatives
         outcomes = zip(self._owners, self._picks, result.tokens, result.log_probs, strict=True)
         for index, (sequence, pick, token, log_prob) in enumerate(outcomes):
@@ -87,11 +91,17 @@ class Step:
             if index in assumptions and assumptions[index] != (len(sequence.tokens), sequence.tokens[-1]):
                 continue
             if not math.isfinite(log_prob):
-                yield sequence, None
+                yield sequence, _NOT_FINITE
             elif pick.forced is not None:
                 sequence.prompt_scores.append((log_prob, alternatives.get(index)))
+            elif isinstance(sequence, Beam):
+                sequence.park(result.candidates[index], alternatives.get(index))
+                yield sequence, None
             else:
-                yield sequence, sequence.append(token, log_prob, alternatives.get(index))
+                try:
+                    yield sequence, sequence.append(token, log_prob, alternatives.get(index))
+                except BadRequest as error:
+                    yield sequence, Failure(str(error), 400)
         for sequence, length, num_guessed in self._guessers:
             if not sequence.is_finished:
                 sequence.settle_guesses(num_guessed, len(sequence.tokens) - length - 1)

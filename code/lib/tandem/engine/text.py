@@ -36,11 +36,22 @@ class Vocabulary:
         self._bytes_of = cache(self._spell)
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(tokenizer.decode(self._anchor))
-        self.longest_token = max(map(len, tokenizer.get_vocab()))  # in characters, at most
+        ids = tokenizer.get_vocab()
+        self.size: int = max(ids.values()) + 1
+        self.longest_token = max(map(len, ids))  # in characters, at most
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call lets go of the interpreter lock, so a long prompt does not hold up the engine.
-        return list(self._tokenizer.encode_batch([text])[0].ids)
+        return list(self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def to_json(self) -> str:
+        return str(self._tokenizer.to_str())
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._bytes_of(token) if self._is_byte_level else self.continuation([token]).encode()
 
     def is_special(self, token: int) -> bool:
         return token in self._special

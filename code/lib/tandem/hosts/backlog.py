@@ -1,14 +1,16 @@
 """The exchanges of a task that takes whole batches of texts, and the queue that merges them. Nothing here raises."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 from tandem.engine.events import Failure
+from tandem.engine.meter import Meter
 from tandem.errors import BadRequest
 from tandem.hosts.exchange import Hooks, as_failure
+from tandem.hosts.monitor import Ending
 from tandem.schemas.call import JSON, to_json
-from tandem.schemas.texts import parse_texts
+from tandem.schemas.texts import Texts
 from tandem.tasks.batches import TextTask, each_or_alone
 
 _CANCELLED = Failure("the request was cancelled", 499)
@@ -19,14 +21,15 @@ class Order:
 
     content_type, stream = JSON, False
 
-    def __init__(self, task: TextTask, body: bytes, headers: Mapping[str, str], hooks: Hooks) -> None:
-        self._task, self._hooks = task, hooks
+    def __init__(self, task: TextTask, hooks: Hooks, parse: Callable[[], Texts], on_end: Ending) -> None:
+        self._task, self._hooks, self._on_end = task, hooks, on_end
         self.is_done = False
         self.refusal: Failure | None = None
         self.inputs: list[list[int]] = []
         self.results: list[Any] = []
         try:
-            self._requests = [hooks.before(request) for request in parse_texts(body, headers)]
+            requests, self._write = parse()
+            self._requests = [hooks.before(request) for request in requests]
             if len(self._requests) > task.max_texts:
                 raise BadRequest(f"inputs: should hold at most {task.max_texts} texts (got {len(self._requests)})")
             self.inputs = task.tokenize([request.prompt for request in self._requests])
@@ -40,17 +43,19 @@ class Order:
     def take(self) -> str:
         if self.is_done or not self.has_news:
             return ""
-        self.is_done = True
+        num_tokens = sum(map(len, self.inputs))
         try:
-            return to_json(
-                [
-                    self._task.render(self._hooks.after(result, request) if isinstance(result, str) else result)
-                    for request, result in zip(self._requests, self.results, strict=True)
-                ]
-            )
+            results = [
+                self._task.render(self._hooks.after(result, request) if isinstance(result, str) else result)
+                for request, result in zip(self._requests, self.results, strict=True)
+            ]
+            answer = to_json(self._write(results, num_tokens))
         except Exception as error:
             self.fail(as_failure(error))
             return ""
+        self.is_done = True
+        self._on_end(200, num_tokens, 0)
+        return answer
 
     def cancel(self) -> None:
         if not self.is_done:
@@ -58,15 +63,20 @@ class Order:
 
     def fail(self, failure: Failure) -> None:
         self.is_done, self.refusal = True, failure
+        self._on_end(failure.status, sum(map(len, self.inputs)), 0)
 
 
 class Backlog:
     def __init__(self, task: TextTask) -> None:
         self._task = task
         self._waiting: deque[Order] = deque()
+        self._num_tokens = 0
 
-    def add(self, body: bytes, headers: Mapping[str, str], hooks: Hooks) -> Order:
-        order = Order(self._task, body, headers, hooks)
+    def read_meter(self) -> Meter:
+        return Meter(prompt_tokens=self._num_tokens, waiting=len(self._waiting))
+
+    def add(self, hooks: Hooks, parse: Callable[[], Texts], on_end: Ending) -> Order:
+        order = Order(self._task, hooks, parse, on_end)
         if not order.is_done:
             self._waiting.append(order)
         return order
@@ -85,6 +95,7 @@ class Backlog:
                 orders.append(order)
                 shares.append(order.inputs[len(order.results) :][:room])
                 room -= len(shares[-1])
+                self._num_tokens += sum(map(len, shares[-1]))
         for order, outcome in zip(orders, each_or_alone(self._task.run, shares), strict=True):
             if isinstance(outcome, Exception):
                 order.fail(as_failure(outcome))

@@ -63,6 +63,7 @@ class Service:
         if inputs.get_property("reset_rollingbatch"):
             for slot in self._slots:
                 slot.exchange.cancel()
+                slot.exchange.take()  # which ends it
             self._slots = []
         requests = inputs.get_batches()
         for slot, request in zip(self._slots, requests, strict=False):

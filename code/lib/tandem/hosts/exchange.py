@@ -11,6 +11,7 @@ from tandem.engine.job import Job
 from tandem.engine.loop import EngineLoop
 from tandem.engine.request import Parameters, Request
 from tandem.errors import BadRequest, TandemError, explain, one_line, quote
+from tandem.hosts.monitor import Ending
 from tandem.schemas.call import JSON, Answer, Call, respell
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Hooks(NamedTuple):
     postprocess: Postprocess | None = None
 
     def before(self, request: Request) -> Request:
+        text, ids = request.prompt, request.prompt_ids
         try:
             result = self.preprocess(request) if self.preprocess else None
         except ValidationError as error:  # it set a parameter out of range
@@ -35,6 +37,8 @@ class Hooks(NamedTuple):
             request = result
         if not isinstance(request, Request) or not isinstance(request.parameters, Parameters):
             raise TandemError(f"preprocess should return the request, with tandem.Parameters (got {quote(request)})")
+        if text and request.prompt != text and request.prompt_ids is ids:  # the client's ids, edited as their text
+            request.prompt_ids = None
         return request
 
     def after(self, text: str, request: Request) -> str:
@@ -65,8 +69,9 @@ class Exchange(Protocol):
 class Generation:
     """The exchange of a task that runs on the engine. It begins once its `jobs` are submitted."""
 
-    def __init__(self, engine: EngineLoop, hooks: Hooks, parse: Callable[[], Call]) -> None:
-        self._engine, self._hooks = engine, hooks
+    def __init__(self, engine: EngineLoop, hooks: Hooks, parse: Callable[[], Call], on_end: Ending) -> None:
+        self._engine, self._hooks, self._on_end = engine, hooks, on_end
+        self._num_tokens = 0
         self.jobs: list[Job] = []
         self.content_type, self.stream = JSON, False
         self.is_done = self._has_begun = False
@@ -83,7 +88,10 @@ class Generation:
 
     @property
     def has_news(self) -> bool:
-        return self.is_done or any(job.events for job in self.jobs)
+        for job in self.jobs:  # asked of every stream at every step, and quicker than `any`
+            if job.events:
+                return True
+        return self.is_done
 
     def take(self) -> str:
         if self.is_done:
@@ -93,26 +101,28 @@ class Generation:
             failure = self._read_events(pieces)
         except Exception as error:
             failure = as_failure(error)
-        self._has_begun = self._has_begun or bool(pieces)
-        if failure:
-            pieces.append(self._fail(failure))
-        return "".join(pieces)
+        text = "".join(pieces)
+        if text:
+            self._has_begun = True
+        return text + self._fail(failure) if failure else text
 
     def cancel(self) -> None:
         for job in self.jobs:
             self._engine.cancel(job)
 
     def _admit(self, call: Call) -> list[Job]:
-        jobs = []
+        jobs, total = [], 0
         for index, request in enumerate(call.requests):
             try:
                 call.requests[index] = self._hooks.before(request)
                 jobs.append(self._engine.admission.admit(call.requests[index]))
             except BadRequest as error:
                 message = respell(str(error), call.spelling)
-                raise BadRequest(f"inputs[{index}]: {message}" if len(call.requests) > 1 else message) from None
-        if (total := sum(job.parameters.n for job in jobs)) > MAX_BODY_SAMPLES:
-            raise BadRequest(f"n: a body may ask for {MAX_BODY_SAMPLES} samples in all (got {total})")
+                where = respell(f"inputs[{index}]: ", call.spelling) if len(call.requests) > 1 else ""
+                raise BadRequest(where + message) from None
+            total += max(jobs[-1].parameters.n, jobs[-1].num_beams)
+            if total > MAX_BODY_SAMPLES:
+                raise BadRequest(f"n: a body may ask for {MAX_BODY_SAMPLES} samples or beams in all")
         return jobs
 
     def _read_events(self, pieces: list[str]) -> Failure | None:
@@ -122,6 +132,7 @@ class Generation:
                 event = job.events.popleft()
                 if isinstance(event, Failure):
                     return event
+                self._num_tokens += 1
                 if self._call.edit:
                     event = self._call.edit(index, event)
                 answer = self._postprocess(self._call.requests[index], event.completion) if event.completion else None
@@ -132,7 +143,7 @@ class Generation:
                     pieces.append(reply.piece(index, event, answer))
         if not self._remaining:
             pieces.append(reply.end([[samples[key] for key in sorted(samples)] for samples in self._answers]))
-            self.is_done = True
+            self._end(200)
         return None
 
     def _postprocess(self, request: Request, completion: Completion) -> Answer:
@@ -141,11 +152,15 @@ class Generation:
 
     def _fail(self, failure: Failure) -> str:
         self.cancel()
-        self.is_done = True
+        self._end(failure.status)
         if self._has_begun:
             return self._call.reply.interruption(failure)
         self.refusal, self.content_type = failure, JSON
         return ""
+
+    def _end(self, status: int) -> None:
+        self.is_done = True
+        self._on_end(status, sum(len(job.prompt) for job in self.jobs), self._num_tokens)
 
 
 def as_failure(error: Exception) -> Failure:
@@ -153,4 +168,4 @@ def as_failure(error: Exception) -> Failure:
         log.error("a request failed", exc_info=error)
     # DJL makes the message the reason phrase of the status line too.
     message = one_line(error)[:1000].encode("utf-8", "backslashreplace").decode()
-    return Failure(message, 400 if isinstance(error, BadRequest) else 500)
+    return Failure(message, error.status if isinstance(error, BadRequest) else 500)

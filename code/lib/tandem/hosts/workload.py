@@ -10,7 +10,9 @@ from typing import NamedTuple, Protocol
 from tandem.engine.load import start_engine
 from tandem.hosts.backlog import Backlog
 from tandem.hosts.exchange import Exchange, Generation, Hooks
+from tandem.hosts.monitor import Monitor
 from tandem.schemas.body import parse_body
+from tandem.schemas.texts import parse_texts
 from tandem.settings import Settings
 from tandem.tasks import answer, tokens
 from tandem.tasks.defaults import with_default_model
@@ -18,7 +20,6 @@ from tandem.tasks.defaults import with_default_model
 log = logging.getLogger(__name__)
 
 _EXIT_DELAY_S = 1  # for the last errors to be delivered
-_PARSERS = {"generate": parse_body, "answer": answer.parse, "tokens": tokens.parse}
 
 
 class Body(NamedTuple):
@@ -46,7 +47,7 @@ class Workload(Protocol):
 def start_workload(settings: Settings, on_failure: Callable[[str], None] | None = None) -> Workload:
     """Load and warm the model. `on_failure` is called if it can serve no more."""
     settings = with_default_model(settings)
-    return _OnEngine(settings, on_failure) if settings.task in _PARSERS else _InBatches(settings)
+    return _InBatches(settings) if settings.task in ("summarize", "embed") else _OnEngine(settings, on_failure)
 
 
 def exit_soon(reason: str) -> None:
@@ -57,11 +58,19 @@ def exit_soon(reason: str) -> None:
 
 class _OnEngine(Workload):
     def __init__(self, settings: Settings, on_failure: Callable[[str], None] | None) -> None:
-        self._settings, self._parse = settings, _PARSERS[settings.task]
         self._engine = start_engine(settings, on_failure)
+        self._monitor = Monitor(settings, self._engine.read_meter)
+        self._parse = {
+            "generate": partial(parse_body, settings=settings, model=self._engine.admission),
+            "answer": partial(answer.parse, settings=settings),
+            "tokens": partial(tokens.parse, settings=settings),
+        }[settings.task]
 
     def open(self, bodies: Sequence[Body], hooks: Hooks) -> list[Exchange]:
-        opened = [Generation(self._engine, hooks, partial(self._parse, *body, self._settings)) for body in bodies]
+        opened = [
+            Generation(self._engine, hooks, partial(self._parse, *body), self._monitor.begin(body.headers))
+            for body in bodies
+        ]
         if opened:
             self._engine.submit([job for exchange in opened for job in exchange.jobs])
         return list(opened)
@@ -70,6 +79,7 @@ class _OnEngine(Workload):
         self._engine.wait(is_ready, timeout_s)
 
     def close(self) -> None:
+        self._monitor.close()
         self._engine.close()
 
 
@@ -81,13 +91,15 @@ class _InBatches(Workload):
         from tandem.tasks.summarize import Summarize
 
         self._backlog = Backlog(Summarize(settings) if settings.task == "summarize" else Embed(settings))
+        self._monitor = Monitor(settings, self._backlog.read_meter)
+        self._parse = partial(parse_texts, is_embedding=settings.task == "embed")
 
     def open(self, bodies: Sequence[Body], hooks: Hooks) -> list[Exchange]:
-        return [self._backlog.add(*body, hooks) for body in bodies]
+        return [self._backlog.add(hooks, partial(self._parse, *body), self._monitor.begin(body.headers)) for body in bodies]
 
     def wait(self, is_ready: Callable[[], object], timeout_s: float | None = None) -> None:
         while not is_ready() and self._backlog.run_batch() and timeout_s is None:
             pass
 
     def close(self) -> None:
-        """There is no thread or process to end."""
+        self._monitor.close()

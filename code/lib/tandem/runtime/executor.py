@@ -11,7 +11,7 @@ from tandem.kernels.batch import PackedBatch, upload
 from tandem.kernels.cache import CacheShape, PagedCache
 from tandem.models.placement import Model
 from tandem.runtime.graphs import DecodeGraphs
-from tandem.runtime.plan import Pick, StepPlan, StepResult
+from tandem.runtime.plan import Candidate, Pick, StepPlan, StepResult
 from tandem.runtime.sampler import Picked, pick_tokens
 
 _NO_CACHE = CacheShape(0, 0, 0, torch.float32)
@@ -66,12 +66,17 @@ class Executor:
         def result() -> StepResult:
             if arrived:
                 arrived.synchronize()
-            tokens, log_probs, top_tokens, top_log_probs = (tensor.tolist() for tensor in on_host)
+            tokens, log_probs, top_tokens, top_log_probs, ranked = (tensor.tolist() for tensor in on_host)
             alternatives = {
                 index: list(zip(top_tokens[index][:count], top_log_probs[index], strict=False))
                 for index in range(len(top_tokens))
                 if (count := picks[index].sampling.num_alternatives)
             }
-            return StepResult(tokens, log_probs, alternatives)
+            beams = [index for index, pick in enumerate(picks) if pick.sampling.num_candidates] if ranked else []
+            candidates = {
+                index: [Candidate(int(token), *values) for token, *values in rows]
+                for index, rows in zip(beams, ranked, strict=True)
+            }
+            return StepResult(tokens, log_probs, alternatives, candidates)
 
         return result

@@ -24,6 +24,10 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     num_alternatives: int = 0  # likeliest tokens to report beside the chosen one
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    biases: tuple[tuple[int, float], ...] = ()
+    num_candidates: int = 0  # for a beam: how many continuations to report
 
 
 class Pick(NamedTuple):
@@ -35,6 +39,14 @@ class Pick(NamedTuple):
     banned: Sequence[int] = ()
     seen: "array[int] | None" = None  # tokens to penalise, besides the one that the row itself holds
     forced: int | None = None  # report this token's log-probability and choose nothing
+    generated: Sequence[int] | None = None  # tokens to count for the two other penalties, besides the row's own
+    allowed: bytes | None = None  # a bit for each token, lowest first
+
+
+class Candidate(NamedTuple):
+    token: int
+    score: float  # the log-probability after penalties and bans
+    log_prob: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +71,7 @@ class StepResult:
     tokens: Sequence[int]
     log_probs: Sequence[float]
     alternatives: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
+    candidates: dict[int, list[Candidate]] = field(default_factory=dict)
 
 
 class Runner(Protocol):

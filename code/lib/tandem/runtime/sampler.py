@@ -1,6 +1,6 @@
 """Picks a step's tokens, all at once and on the device, without ever waiting for it.
 
-The filters are transformers', in its order: penalty, bans, temperature, top-k, top-p, min-p.
+The filters are transformers', in its order: biases, penalties, bans, temperature, top-k, top-p, min-p.
 """
 
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ class Picked(NamedTuple):
     log_probs: Tensor  # [pick]
     top_tokens: Tensor  # [pick, alternative]
     top_log_probs: Tensor
+    candidates: Tensor  # [beam's pick, candidate, the three fields of `Candidate`]
 
 
 def pick_tokens(logits: Tensor, picks: Sequence[Pick], row_tokens: Tensor) -> Picked:
@@ -31,6 +32,9 @@ def pick_tokens(logits: Tensor, picks: Sequence[Pick], row_tokens: Tensor) -> Pi
         logits, row_tokens = logits[rows], row_tokens[rows]
     logits = logits.float()
     log_probs = logits.log_softmax(1)
+    if beams := [index for index, pick in enumerate(picks) if pick.sampling.num_candidates]:
+        beam_rows = _column(beams, np.int64, device)
+        logits[beam_rows] = log_probs[beam_rows]  # which is what transformers penalises in a beam search
 
     scores = constrain(logits, picks, row_tokens)
     tokens = scores.argmax(1)
@@ -43,15 +47,21 @@ def pick_tokens(logits: Tensor, picks: Sequence[Pick], row_tokens: Tensor) -> Pi
         tokens[rows] = given
 
     chosen = log_probs.gather(1, tokens[:, None])[:, 0]
+    top_tokens = top_log_probs = candidates = chosen.new_empty(0)
     if num_top := max(pick.sampling.num_alternatives for pick in picks):
         top_log_probs, top_tokens = log_probs.topk(num_top)
-        return Picked(tokens, chosen, top_tokens, top_log_probs)
-    return Picked(tokens, chosen, tokens.new_empty(0), chosen.new_empty(0))
+    if beams:
+        gains, best = scores[beam_rows].topk(max(picks[index].sampling.num_candidates for index in beams))
+        candidates = torch.stack([best.float(), gains, log_probs[beam_rows].gather(1, best)], 2)
+    return Picked(tokens, chosen, top_tokens, top_log_probs, candidates)
 
 
 def constrain(logits: Tensor, picks: Sequence[Pick], row_tokens: Tensor) -> Tensor:
-    """Apply repetition penalties and bans, in place."""
+    """Apply biases, penalties, bans and grammars, in place."""
     device, width = logits.device, logits.shape[1]
+    if biases := {index: pick.sampling.biases for index, pick in enumerate(picks) if pick.sampling.biases}:
+        cells = _cells({index: [token for token, _ in pairs] for index, pairs in biases.items()}, width, device)
+        logits.view(-1)[cells] += _column([bias for pairs in biases.values() for _, bias in pairs], np.float32, device)
     if seen := {index: pick.seen for index, pick in enumerate(picks) if pick.seen is not None}:
         # The row's own token may not have reached the host yet. A token listed twice is penalised once.
         own_rows = _column(list(seen), np.int64, device)
@@ -59,9 +69,31 @@ def constrain(logits: Tensor, picks: Sequence[Pick], row_tokens: Tensor) -> Tens
         penalties = _column([pick.sampling.repetition_penalty for pick in picks], np.float32, device)[cells // width]
         values = logits.view(-1)[cells]
         logits.view(-1)[cells] = torch.where(values < 0, values * penalties, values / penalties)
+    if counted := [index for index, pick in enumerate(picks) if pick.generated is not None]:
+        rows = _column(counted, np.int64, device)
+        logits[rows] -= _count_penalties([picks[index] for index in counted], row_tokens[rows], width)
+    if masks := {index: pick.allowed for index, pick in enumerate(picks) if pick.allowed is not None}:
+        rows = _column(list(masks), np.int64, device)
+        logits[rows] = logits[rows].masked_fill_(~_unpack(list(masks.values()), device)[:, :width], -torch.inf)
     if banned := {index: pick.banned for index, pick in enumerate(picks) if pick.banned}:
         logits.view(-1).index_fill_(0, _cells(banned, width, device), -torch.inf)
     return logits
+
+
+def _count_penalties(picks: Sequence[Pick], own_tokens: Tensor, width: int) -> Tensor:
+    """OpenAI's: so much for each time that a token was generated, and so much for its having been at all."""
+    device = own_tokens.device
+    counts = torch.zeros(len(picks), width, device=device).scatter_(1, own_tokens[:, None].long(), 1.0)
+    cells = _cells({row: pick.generated for row, pick in enumerate(picks)}, width, device)
+    counts.view(-1).index_add_(0, cells, counts.new_ones(len(cells)))
+    penalties = [(pick.sampling.frequency_penalty, pick.sampling.presence_penalty) for pick in picks]
+    frequency, presence = _column(penalties, np.float32, device).T[:, :, None]
+    return counts * frequency + counts.sign() * presence
+
+
+def _unpack(masks: Sequence[bytes], device: torch.device) -> Tensor:
+    packed = upload(np.stack([np.frombuffer(mask, np.uint8) for mask in masks]), device)
+    return (packed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1).flatten(1).bool()
 
 
 def warp(scores: Tensor, samplings: Sequence[Sampling]) -> Tensor:

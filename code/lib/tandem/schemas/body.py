@@ -1,30 +1,50 @@
 """From the bytes of a body to the schema that reads it."""
 
 import codecs
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from tandem.errors import BadRequest, quote
-from tandem.schemas import lmi, plain
-from tandem.schemas.call import JSON, Call
+from tandem.engine.admission import Admission
+from tandem.errors import BadRequest, TooLarge, quote
+from tandem.schemas import lmi, openai, plain, tgi
+from tandem.schemas.call import JSON, ROUTE_HEADER, Call, Route
+from tandem.schemas.documents import load_json
 from tandem.settings import Settings
 
+MAX_BODY_BYTES = 8 * 2**20  # SageMaker passes on 6 MiB
+NOT_EMBEDDING = "input: OpenAI's embeddings need option.task=embed; a prompt goes in inputs"
 _CHARSET = re.compile(r';\s*charset\s*=\s*"?([^";\s]+)')
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined"}  # Python's other codecs
 _EXPECTED = "a JSON object with inputs, or a JSON string"
 _FORM = "application/x-www-form-urlencoded"
+_TELLING_KEYS = {"messages": Route.CHAT, "prompt": Route.COMPLETIONS, "input": Route.EMBEDDINGS}
 
 
-def parse_body(body: bytes, headers: Mapping[str, str], settings: Settings) -> Call:
+def parse_body(body: bytes, headers: Mapping[str, str], settings: Settings, model: Admission) -> Call:
     """A request to generate. `headers` has lower-case names."""
-    value = read_body(body, headers)
-    return lmi.parse(value, headers, settings) if isinstance(value, dict) else plain.parse(value, headers, settings)
+    value, route = read_body(body, headers), headers.get(ROUTE_HEADER)
+    if isinstance(value, str):
+        if route in (None, Route.TGI):
+            return plain.parse(value, headers, settings)
+        raise BadRequest(f"the body should be a JSON object (got {quote(value)})")
+    if route is None and "inputs" not in value:
+        route = next((told for key, told in _TELLING_KEYS.items() if key in value), None)
+    if route == Route.CHAT:
+        return openai.parse_chat(value, headers, settings, model)
+    if route == Route.COMPLETIONS:
+        return openai.parse_completion(value, headers, settings, model)
+    if route == Route.EMBEDDINGS:
+        raise BadRequest(NOT_EMBEDDING)
+    if route or settings.tgi_compat:
+        return tgi.parse(value, headers, settings, model.vocabulary, route)
+    return lmi.parse(value, headers, settings)
 
 
 def read_body(body: bytes, headers: Mapping[str, str], expected: str = _EXPECTED) -> dict[str, Any] | str:
     """A JSON object, or a bare text. With neither a JSON nor a text type, the first character decides."""
+    if len(body) > MAX_BODY_BYTES:
+        raise TooLarge(f"the body should have at most {MAX_BODY_BYTES} bytes (got {len(body)})")
     content_type = headers.get("content-type", "").lower()
     media_type = content_type.partition(";")[0].strip()
     text = decode_text(body, content_type)
@@ -38,11 +58,10 @@ def read_body(body: bytes, headers: Mapping[str, str], expected: str = _EXPECTED
     opening = "" if media_type.startswith("text/") else text.lstrip()[:1]
     if is_json or opening in ("{", '"'):
         try:
-            value = json.loads(text)
-        except (ValueError, RecursionError) as error:
+            value = load_json(text, "the body")
+        except BadRequest:
             if is_json or opening == "{":
-                cause = error if isinstance(error, json.JSONDecodeError) else "it nests too deep, or has a huge number"
-                raise BadRequest(f"the body is not valid JSON: {cause}") from None
+                raise
         else:
             if isinstance(value, dict | str):
                 return value

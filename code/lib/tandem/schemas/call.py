@@ -4,16 +4,31 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from enum import StrEnum
+from typing import Any, NamedTuple, Protocol
 
 from tandem.engine.events import Completion, Event, Failure
 from tandem.engine.request import Request
+from tandem.errors import BadRequest
 
 JSON = "application/json"
+CONTENT_TYPES = {"json": JSON, "jsonlines": "application/jsonlines", "sse": "text/event-stream"}  # by framing
+ROUTE_HEADER = "x-tandem-route"
 ADAPTER_HEADER = "x-amzn-sagemaker-adapter-identifier"
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 # Some clients split lines at the first three, and UTF-8 cannot hold the rest.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
+
+
+class Route(StrEnum):
+    """A handler cannot see the path, so `tandem serve` names it in a header."""
+
+    COMPLETIONS = "/v1/completions"
+    CHAT = "/v1/chat/completions"
+    EMBEDDINGS = "/v1/embeddings"
+    TGI = "/"
+    TGI_WHOLE = "/generate"
+    TGI_STREAM = "/generate_stream"
 
 
 class Answer(NamedTuple):
@@ -52,6 +67,19 @@ class Call:
 def respell(message: str, spelling: Mapping[str, str]) -> str:
     """An error begins with the field at fault. Give that the name which the client knows."""
     return re.sub(r"^\w+(?=[:\[])", lambda match: spelling.get(match[0], match[0]), message)
+
+
+def read_adapters(given: Any, headers: Mapping[str, str], count: int) -> list[Any]:
+    """One for each prompt. Admission checks the names."""
+    if not isinstance(given, list):
+        return [headers.get(ADAPTER_HEADER) if given is None else given] * count
+    if len(given) != count:
+        raise BadRequest(f"adapters: should be one name, or one for each of the {count} prompts (got {len(given)})")
+    return given
+
+
+def frame(line: str, framing: str) -> str:
+    return f"data: {line}\n\n" if framing == "sse" else line + "\n"
 
 
 def to_json(value: object) -> str:

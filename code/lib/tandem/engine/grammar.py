@@ -1,0 +1,90 @@
+"""Holds a text to a JSON schema or a regular expression, through llguidance."""
+
+import json
+import threading
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from tandem.engine.request import Parameters
+from tandem.engine.text import Vocabulary
+from tandem.errors import BadRequest, quote
+
+if TYPE_CHECKING:
+    from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+
+MAX_SCHEMA_CHARACTERS = 2**17
+# Left free to choose its white space, a base model writes nothing else until its tokens run out.
+_SPACING: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """How far one text has come."""
+
+    def __init__(self, field: str, matcher: "LLMatcher") -> None:
+        self._field, self._matcher = field, matcher
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._field, self._matcher.deep_copy())
+
+    def allowed(self) -> bytes:
+        """A bit for each token, lowest first."""
+        return self._matcher.compute_bitmask()
+
+    def add(self, token: int) -> bool:
+        """Whether the text is now whole, and can go no further."""
+        self._matcher.consume_token(token)
+        self.check()
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
+            raise BadRequest(f"{self._field}: cannot be followed: {ascii(cause[:400])[1:-1]}")
+
+
+class Grammars:
+    """Compiles them for one model. The first request indexes the vocabulary, so that no other pays for it."""
+
+    def __init__(self, vocabulary: Vocabulary, num_rows: int, end_tokens: Collection[int]) -> None:
+        self._vocabulary, self._num_rows, self._end_tokens = vocabulary, num_rows, sorted(end_tokens)
+        self._tokenizer: LLTokenizer | None = None
+        self._indexing = threading.Lock()
+
+    def compile(self, parameters: Parameters) -> Grammar:
+        from llguidance import LLMatcher
+
+        field = "json_schema" if parameters.regex is None else "regex"
+        try:
+            if parameters.regex is None:
+                source = LLMatcher.grammar_from_json_schema(_as_text(parameters.json_schema), defaults=_SPACING)
+            else:
+                source = LLMatcher.grammar_from_regex(parameters.regex)
+        except BadRequest:
+            raise
+        except (TypeError, ValueError) as error:
+            raise BadRequest(f"{field}: {quote(str(error))}") from None
+        grammar = Grammar(field, LLMatcher(self._index(field), source, log_level=0))
+        grammar.allowed()  # some faults show only now
+        grammar.check()
+        return grammar
+
+    def _index(self, field: str) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        if not self._end_tokens:
+            raise BadRequest(f"{field}: needs a model with an end token, and this one's configuration names none")
+        with self._indexing:
+            if self._tokenizer is None:
+                size = max(self._num_rows, self._vocabulary.size)
+                try:
+                    self._tokenizer = LLTokenizer(self._vocabulary.to_json(), size, self._end_tokens)
+                except ValueError as error:
+                    raise BadRequest(f"{field}: llguidance cannot read this model's tokenizer: {error}") from None
+            return self._tokenizer
+
+
+def _as_text(schema: Any) -> str:
+    text = json.dumps(schema, allow_nan=False)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise BadRequest(f"json_schema: should have at most {MAX_SCHEMA_CHARACTERS} characters (got {len(text)})")
+    return text

@@ -48,7 +48,7 @@ class Floor:
         else:
             x, weight = x.half(), weight.half()
             routes.append(lambda: x @ weight.T)
-        return 2 * rows * size * size / min(best_seconds(route, self._device) for route in routes)
+        return 2 * rows * size * size / min(best_seconds(route, self._device, 100) for route in routes)
 
     def seconds(self, batch, num_in, num_out, quantize=None, kv_cache_dtype=None):
         """Each step takes the longer of reading its weights and multiplying by them, and then reads the cache."""

@@ -48,9 +48,8 @@ def on_cpu(plot_path=None, rounds=3):
             for name, batch in times:
                 times[name, batch].append(seconds(running[name], prompts.draw(batch, 128), 64))
 
-    print(
-        f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {floor.bytes_per_s / 1e9:.0f} GB/s"
-    )
+    instructions = torch.backends.cpu.get_cpu_capability()
+    print(f"{torch.get_num_threads()} threads, {instructions}, {floor.bytes_per_s / 1e9:.0f} GB/s")
     print("| Engine | Batch | Tokens/s | To transformers | Of the floor |\n|---|---|---|---|---|")
     for (name, batch), ours in times.items():
         ratio = statistics.median(theirs / own for theirs, own in zip(times["transformers", batch], ours, strict=True))

@@ -134,7 +134,7 @@ def test_the_end_token_ends_a_text_unless_it_is_put_off_or_ignored(host, oracle)
 BAD = [
     (b"", "inputs: the body is empty"),
     (b'{"inputs": "a"', "not valid JSON"),
-    (b"[" * 100_000, "nests too deep"),
+    (b"[" * 100_000, "nests more than 64 deep"),
     (b'{"inputs": "\xff"}', "not valid utf-8 text, at byte 12"),
     ([1], "should be a JSON object"),
     ({}, "inputs: is missing"),

@@ -13,6 +13,7 @@ that had taken a scribe a year could be had in a week. One, two, three, four: He
 multiplied; so did pamphlets, almanacs, maps and quarrels about who had the right to print them."""
 END = "<|end|>"
 NUM_ROWS = 517  # prime, and more than the tokenizers have, as in GPT-J
+POISON = 516  # an id that no text has
 CONTEXT = 320
 
 _LLAMA = {

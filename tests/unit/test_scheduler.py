@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -15,7 +16,7 @@ from tandem.engine.request import Parameters
 from tandem.engine.scheduler import MAX_SCORED_ROWS, Limits, Scheduler
 from tandem.engine.text import Vocabulary
 from tandem.kernels.pages import PAGE_SIZE, pages_for
-from tandem.runtime.plan import Sampling, StepResult
+from tandem.runtime.plan import Candidate, Sampling, StepResult
 
 VOCABULARY = Vocabulary(byte_level_tokenizer())
 POISON = 499  # a context that holds this token gives NaN
@@ -40,24 +41,31 @@ class FakeRunner:
         assert len(set(written)) == len(written), "two rows write one cell"
         self.cells |= dict(zip(written, tokens, strict=True))
 
-        self.latest, log_probs = [], []
-        for pick in plan.picks:
+        self.latest, log_probs, candidates = [], [], {}
+        for index, pick in enumerate(plan.picks):
             pages, last = rows[plan.logit_rows[pick.logits]]
             context = [self.cells[pages[at // PAGE_SIZE], at % PAGE_SIZE] for at in range(last + 1)]
             allowed = [token for token in range(40) if token not in pick.banned] or [0]
             seen = sorted({*pick.seen, context[-1]}) if pick.seen is not None else None
-            choice = digest(context, pick.draw, seen)
+            counted = sorted([*pick.generated, context[-1]]) if pick.generated is not None else None
+            choice = digest(context, pick.draw, seen, counted)
+            if count := pick.sampling.num_candidates:
+                scores = sorted((digest(choice, token) / 2**30, token) for token in allowed)
+                candidates[index] = [Candidate(token, -cost, -cost) for cost, token in scores[:count]]
             # Mostly it follows the prompts' own pattern, so that guesses are often right.
             token = (context[-1] + 7) % 40 if choice % 5 else allowed[choice % len(allowed)]
             token = (token if token in allowed else allowed[0]) if pick.forced is None else pick.forced
             self.latest.append(token)
             log_probs.append(math.nan if POISON in context else -float(digest(context, token) % 99))
-        return StepResult(self.latest, log_probs)
+        return StepResult(self.latest, log_probs, {}, candidates)
 
 
-def make_job(prompt, new=5, temperature=0.0, seed=0, least=0, ends=(), penalty=1.0, **parameters):
-    sampling = Sampling(temperature, repetition_penalty=penalty)
-    return Job(list(prompt), Parameters(**parameters), sampling, new, least, seed, frozenset(ends))
+def make_job(prompt, new=5, temperature=0.0, seed=0, least=0, ends=(), penalty=1.0, beams=1, **parameters):
+    sampling = Sampling(temperature, repetition_penalty=penalty, frequency_penalty=float(seed == 1))
+    if beams > 1:
+        sampling = replace(sampling, temperature=0.0, num_candidates=beams * max(2, 1 + len(ends)))
+        parameters["n"] = min(beams, parameters.get("n", 1))
+    return Job(list(prompt), Parameters(**parameters), sampling, new, least, seed, frozenset(ends), num_beams=beams)
 
 
 def drive(arrivals, num_pages, limits, overlaps=False, cancellations=()):
@@ -107,6 +115,7 @@ descriptions = st.fixed_dictionaries(
         "ends": st.sampled_from([(), (3,), (3, 4, 5)]),
         "penalty": st.sampled_from([1.0, 1.2]),
         "n": st.sampled_from([1, 1, 2, 5]),
+        "beams": st.sampled_from([1, 1, 1, 2, 4]),
         "no_repeat_ngram_size": st.sampled_from([0, 0, 0, 2]),
         "decoder_input_details": st.sampled_from([False, False, True]),
     }
@@ -154,6 +163,19 @@ def test_samples_share_one_prefill_and_copy_only_its_last_page():
     assert [len(plan.tokens) for plan in plans] == [40, 3]
     assert len({chunk.pages[0] for chunk in plans[1].chunks}) == 1
     assert len(plans[1].copies) == 2
+
+
+def test_beams_share_one_prefill_and_its_full_pages():
+    _, plans = drive([(0, make_job([at % 40 for at in range(70)], new=9, beams=4))], 10, Limits(4, 100))
+    assert [len(plan.tokens) for plan in plans] == [70] + [4] * 8
+    assert len({chunk.pages[:2] for plan in plans for chunk in plan.chunks}) == 1
+
+
+def test_the_meter_counts_each_token_once():
+    jobs = [make_job([1, 2, 3], new=4, n=2, temperature=1.0), make_job([1], new=6, beams=2)]
+    meter = drive([(0, job) for job in jobs], 10, Limits(4, 100))[0].read_meter()
+    assert (meter.prompt_tokens, meter.new_tokens, meter.cache_used) == (4, 14, 0)
+    assert (sum(meter.first_token.counts), sum(meter.between_tokens.counts)) == (2, 6)
 
 
 def test_the_newest_is_set_aside_when_pages_run_out():

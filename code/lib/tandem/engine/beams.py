@@ -1,8 +1,8 @@
 """Beam search, by transformers' rules.
 
 A beam is a sequence that lives for one token. It asks for candidates in place of a pick, and is then parked. Once all
-of a job's beams are parked, the best candidates become the next beams, on their parents' pages. So beams need not run in
-one step, and are set aside like any other sequence.
+of a job's beams are parked, the best candidates become the next beams, on their parents' pages. So beams need not run
+in one step, and are set aside like any other sequence.
 """
 
 import copy
@@ -121,5 +121,6 @@ class BeamSearch:
         if not stops:
             return False
         hides, vocabulary = job.parameters.skip_special_tokens, self._vocabulary
-        text = vocabulary.continuation([token for token, *_ in path.steps if not (hides and vocabulary.is_special(token))])
+        shown = [token for token, *_ in path.steps if not (hides and vocabulary.is_special(token))]
+        text = vocabulary.continuation(shown)
         return any(stop in text for stop in stops)

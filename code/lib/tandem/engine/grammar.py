@@ -10,11 +10,11 @@ from tandem.engine.text import Vocabulary
 from tandem.errors import BadRequest, quote
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 MAX_SCHEMA_CHARACTERS = 2**17
 # Left free to choose its white space, a base model writes nothing else until its tokens run out.
-_SPACING: "JsonCompileOptions" = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammar:

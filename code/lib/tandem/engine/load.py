@@ -48,7 +48,8 @@ def _load(settings: Settings, launch: Launch | None, on_lost: Callable[[str], No
         description = Description.read(source.folder, settings.trust_remote_code)
         runtime, context = choose_runtime(description, settings, degree), choose_context(description, settings)
         wrapped = None if settings.task == "tokens" else description.wrapped_tokenizer()  # that task is given ids
-        vocabulary = Vocabulary(description.tokenizer(is_needed=False) if wrapped is None else wrapped.backend_tokenizer)
+        tokenizer = description.tokenizer(is_needed=False) if wrapped is None else wrapped.backend_tokenizer
+        vocabulary = Vocabulary(tokenizer)
         chat, generation = ChatTemplate.load(wrapped, settings), description.generation_config()
         adapters = tuple(adapters_of(description, settings))
         if settings.load_format != "dummy":

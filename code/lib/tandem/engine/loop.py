@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from tandem.engine.events import Event, Failure
 from tandem.engine.admission import Admission
+from tandem.engine.events import Event, Failure
 from tandem.engine.job import Job
 from tandem.engine.meter import Meter
 from tandem.engine.pool import PagePool

@@ -170,7 +170,8 @@ class Scheduler:
             try:
                 events = list(search.events())
             except BadRequest as error:
-                return self.end(job, Failure(str(error), 400))
+                self.end(job, Failure(str(error), 400))
+                return
             self._count_first(job, events[0], now)
             self._meter.new_tokens += len(events) - 1
             del self._open[job], self._searches[job]

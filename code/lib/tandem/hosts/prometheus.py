@@ -1,11 +1,10 @@
 """The meter, in Prometheus's text format."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Metric, write_to_textfile
+from prometheus_client import CollectorRegistry, Metric, generate_latest, write_to_textfile
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from tandem.engine.meter import BOUNDS_S, STEPS_AN_OCTAVE, Histogram, Meter
@@ -13,29 +12,38 @@ from tandem.engine.meter import BOUNDS_S, STEPS_AN_OCTAVE, Histogram, Meter
 
 def write_metrics(path: Path, meter: Meter, statuses: Mapping[int, int]) -> None:
     """Replaces the file in one step."""
-    registry = CollectorRegistry()
-    registry.register(_Reading(meter, statuses))
-    write_to_textfile(str(path), registry)
+    requests = CounterMetricFamily("tandem_requests", "Requests that have ended.", labels=["status"])
+    for status, count in sorted({200: 0, **statuses}.items()):
+        requests.add_metric([str(status)], count)
+    metrics = [
+        requests,
+        GaugeMetricFamily("tandem_waiting_prompts", "Prompts that wait for cache or a place.", meter.waiting),
+        GaugeMetricFamily("tandem_running_prompts", "Prompts in the batch.", meter.running),
+        GaugeMetricFamily("tandem_cache_used_ratio", "The share of the cache in use.", meter.cache_used),
+        CounterMetricFamily("tandem_prompt_tokens", "Tokens read.", meter.prompt_tokens),
+        CounterMetricFamily("tandem_generated_tokens", "Tokens written.", meter.new_tokens),
+        _histogram("tandem_first_token_seconds", "From a prompt's admission to its first token.", meter.first_token),
+        _histogram("tandem_between_tokens_seconds", "From one token to the next.", meter.between_tokens),
+    ]
+    write_to_textfile(str(path), _Reading(metrics))
 
 
-@dataclass(eq=False)
-class _Reading:
-    meter: Meter
-    statuses: Mapping[int, int]
+def front_end_metrics(is_up: bool, num_queued: int, num_restarts: int, num_dropped: int) -> bytes:
+    metrics = [
+        GaugeMetricFamily("tandem_up", "Whether the model is loaded.", int(is_up)),
+        GaugeMetricFamily("tandem_queued_requests", "Requests not yet given to the handler.", num_queued),
+        CounterMetricFamily("tandem_restarts", "Times that the ranks were lost.", num_restarts),
+        CounterMetricFamily("tandem_dropped_requests", "Answers of 503 for a full queue or a lost rank.", num_dropped),
+    ]
+    return generate_latest(_Reading(metrics))
+
+
+class _Reading(CollectorRegistry):
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics = metrics
 
     def collect(self) -> Iterable[Metric]:
-        meter = self.meter
-        yield GaugeMetricFamily("tandem_waiting_prompts", "Prompts that wait for cache or a place.", meter.waiting)
-        yield GaugeMetricFamily("tandem_running_prompts", "Prompts in the batch.", meter.running)
-        yield GaugeMetricFamily("tandem_cache_used_ratio", "The share of the cache in use.", meter.cache_used)
-        yield CounterMetricFamily("tandem_prompt_tokens", "Tokens read.", meter.prompt_tokens)
-        yield CounterMetricFamily("tandem_generated_tokens", "Tokens written.", meter.new_tokens)
-        requests = CounterMetricFamily("tandem_requests", "Requests that have ended.", labels=["status"])
-        for status, count in sorted({200: 0, **self.statuses}.items()):
-            requests.add_metric([str(status)], count)
-        yield requests
-        yield _histogram("tandem_first_token_seconds", "From a prompt's admission to its first token.", meter.first_token)
-        yield _histogram("tandem_between_tokens_seconds", "From one token to the next.", meter.between_tokens)
+        return self._metrics
 
 
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:

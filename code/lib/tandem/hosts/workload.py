@@ -95,7 +95,9 @@ class _InBatches(Workload):
         self._parse = partial(parse_texts, is_embedding=settings.task == "embed")
 
     def open(self, bodies: Sequence[Body], hooks: Hooks) -> list[Exchange]:
-        return [self._backlog.add(hooks, partial(self._parse, *body), self._monitor.begin(body.headers)) for body in bodies]
+        return [
+            self._backlog.add(hooks, partial(self._parse, *body), self._monitor.begin(body.headers)) for body in bodies
+        ]
 
     def wait(self, is_ready: Callable[[], object], timeout_s: float | None = None) -> None:
         while not is_ready() and self._backlog.run_batch() and timeout_s is None:

@@ -88,7 +88,7 @@ def _count_penalties(picks: Sequence[Pick], own_tokens: Tensor, width: int) -> T
     counts.view(-1).index_add_(0, cells, counts.new_ones(len(cells)))
     penalties = [(pick.sampling.frequency_penalty, pick.sampling.presence_penalty) for pick in picks]
     frequency, presence = _column(penalties, np.float32, device).T[:, :, None]
-    return counts * frequency + counts.sign() * presence
+    return torch.addcmul(counts * frequency, counts.sign(), presence)
 
 
 def _unpack(masks: Sequence[bytes], device: torch.device) -> Tensor:

@@ -52,9 +52,9 @@ def parse_chat(body: dict[str, Any], headers: Mapping[str, str], settings: Setti
     values = body | {"logprobs": None} | ({"tools": None} if body.get("tool_choice") == "none" else {})
     parameters, spelling = _parameters(values, model.context)
     parameters.return_full_text = False
-    [request] = _requests([Request(model.chat.render(_messages(body.get("messages"))))], body, headers, parameters, model)
-    request.add_special_tokens = False
-    reply = ChatReply(_style(body, settings, model, wants_log_probs, parameters.n), requests := [request])
+    prompt = Request(model.chat.render(_messages(body.get("messages"))), add_special_tokens=False)
+    requests = _requests([prompt], body, headers, parameters, model)
+    reply = ChatReply(_style(body, settings, model, wants_log_probs, parameters.n), requests)
     return Call(requests, reply, reply.is_stream, spelling=spelling | {"inputs": "messages"})
 
 

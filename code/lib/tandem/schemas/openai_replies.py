@@ -33,7 +33,12 @@ class _Reply(ABC):
     def __init__(self, style: Style, requests: list[Request], prefix: str, kind: str) -> None:
         self._style, self._requests = style, requests
         self.content_type, self.is_stream = CONTENT_TYPES[style.framing], style.framing != "json"
-        self._head = {"id": prefix + uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": style.model}
+        self._head = {
+            "id": prefix + uuid.uuid4().hex,
+            "object": kind,
+            "created": int(time.time()),
+            "model": style.model,
+        }
         self._num_sent: dict[tuple[int, int], int] = {}  # characters, for each choice that has begun
 
     def piece(self, index: int, event: Event, answer: Answer | None) -> str:
@@ -131,7 +136,9 @@ class ChatReply(_Reply):
     def _log_probs(self, tokens: Sequence[Token]) -> _Fields | None:
         if not self._style.wants_log_probs:
             return None
-        content = [self._entry(token) | {"top_logprobs": list(map(self._entry, token.alternatives))} for token in tokens]
+        content = [
+            self._entry(token) | {"top_logprobs": list(map(self._entry, token.alternatives))} for token in tokens
+        ]
         return {"content": content}
 
     def _entry(self, token: Token) -> _Fields:

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import secrets
 import struct
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 from tandem.engine.events import Failure
 from tandem.hosts.local.process import Items, Output, Worker, error_text
-from tandem.schemas.call import JSON, error_body
+from tandem.schemas.call import JSON, error_body, frame
 
 
 class Ticket:
@@ -20,8 +20,9 @@ class Ticket:
         self.is_sent = False  # to the handler
         self.is_abandoned = False  # by the client
         self.is_done = self._has_begun = False
+        self.write_error: Callable[[Failure], str] = error_body
         # Unbounded, so that a slow reader holds up nobody else. The context bounds an answer.
-        self._chunks: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._chunks: asyncio.Queue[bytes | Failure | None] = asyncio.Queue()
 
     def write(self, chunk: bytes, is_last: bool) -> None:
         if chunk:
@@ -34,15 +35,17 @@ class Ticket:
     def fail(self, failure: Failure) -> None:
         if self.is_done:
             return
-        body = error_body(failure)
         if not self._has_begun:
             self.status, self.headers = failure.status, {"content-type": JSON}
-        else:
-            body = f"data: {body}\n\n" if "event-stream" in self.headers.get("content-type", "") else body + "\n"
-        self.write(body.encode(), is_last=True)
+        self._chunks.put_nowait(failure)
+        self.write(b"", is_last=True)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         while (chunk := await self._chunks.get()) is not None:
+            if isinstance(chunk, Failure):
+                body = self.write_error(chunk)
+                framing = "sse" if "event-stream" in self.headers.get("content-type", "") else "jsonlines"
+                chunk = (frame(body, framing) if self._has_begun else body).encode()
             yield chunk
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import tempfile
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -15,16 +16,26 @@ from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_RETRY_DELAY_S = 1
+
 
 class Frontend:
     def __init__(self, folder: Path, options: Mapping[str, str]) -> None:
         """Refuses bad settings at once, without starting anything."""
         self.folder, self._options = folder, options
-        self._settings = Settings.from_options(options)
+        self.settings = Settings.from_options(options)
         entry_point(folder, options)
         self._delay_s = self._number("max_batch_delay", 100) / 1000
         self._queue: asyncio.Queue[Ticket] = asyncio.Queue(self._number("job_queue_size", 1000))
+        self._max_failed_loads = self._number("retry_threshold", 10)
         self.ready = asyncio.Event()
+        self.num_restarts = self.num_dropped = 0
+        self._scratch = tempfile.TemporaryDirectory(prefix="tandem-serve-")
+        self.metrics_file = folder / (self.settings.metrics_file or Path(self._scratch.name, "metrics.prom"))
+
+    @property
+    def num_queued(self) -> int:
+        return self._queue.qsize()
 
     def submit(self, body: bytes, headers: Mapping[str, str]) -> Ticket:
         """A request that comes while the model loads waits for it."""
@@ -32,12 +43,12 @@ class Frontend:
         try:
             self._queue.put_nowait(ticket)
         except asyncio.QueueFull:
-            ticket.fail(Failure(f"{self._queue.maxsize} requests are waiting already (job_queue_size)", 503))
+            self._drop([ticket], f"{self._queue.maxsize} requests are waiting already (job_queue_size)")
         return ticket
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Enters once the model is loaded. A load that fails, then or after a restart, raises out of the block."""
+        """Enters once the model is loaded. A first load that fails raises, and so do many later ones in a row."""
         try:
             async with asyncio.TaskGroup() as group:
                 supervisor = group.create_task(self._supervise())
@@ -46,20 +57,42 @@ class Frontend:
                 supervisor.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            self._scratch.cleanup()
 
     async def _supervise(self) -> None:
+        options, num_failed = {**self._options, "metrics_file": str(self.metrics_file)}, 0
         try:
             while True:
-                async with start_worker(self.folder, self._options) as worker:
-                    await self._feed(worker)
-                log.error("the model's process ended with status %s: restarting it", worker.process.returncode)
+                try:
+                    async with start_worker(self.folder, options) as worker:
+                        num_failed = 0
+                        await self._feed(worker)
+                    log.error("the model's process ended with status %s: restarting it", worker.process.returncode)
+                except TandemError as error:
+                    num_failed += 1
+                    if not self.num_restarts or num_failed >= self._max_failed_loads:
+                        raise
+                    log.error("the restart failed, and will be tried again: %s", error)
+                    self._drop(self._take_queued(), str(WorkerLost()))
+                    await asyncio.sleep(_RETRY_DELAY_S)
+                self.num_restarts += 1
         finally:
-            while not self._queue.empty():
-                self._queue.get_nowait().fail(Failure("the server is stopping", 503))
+            self._drop(self._take_queued(), "the server is stopping")
+
+    def _take_queued(self) -> list[Ticket]:
+        return [self._queue.get_nowait() for _ in range(self._queue.qsize())]
+
+    def _drop(self, tickets: list[Ticket], reason: str) -> None:
+        for ticket in tickets:
+            if not ticket.is_done:
+                self.num_dropped += 1
+                log.info("tandem request: id=%s status=503", ticket.properties["requestId"])
+                ticket.fail(Failure(reason, 503))
 
     async def _feed(self, worker: Worker) -> None:
         """Until the process ends."""
-        settings, batcher = self._settings, Batcher(worker, self._queue)
+        settings, batcher = self.settings, Batcher(worker, self._queue)
         if settings.is_rolling:
             feeding = asyncio.create_task(batcher.run_rolling(settings.max_rolling_batch_size))
         else:
@@ -75,8 +108,7 @@ class Frontend:
             self.ready.clear()
             feeding.cancel()
             ending.cancel()
-            for ticket in batcher.batch:
-                ticket.fail(Failure(str(WorkerLost()), 503))
+            self._drop(batcher.batch + self._take_queued(), str(WorkerLost()))
 
     def _number(self, key: str, default: int) -> int:
         text = self._options.get(key, str(default))

@@ -30,7 +30,7 @@ async def print_answer(
             *events, unread = unread.split(b"\n") if stream else [unread]
             for line in filter(None, map(_read_line, events)):
                 print(line["token"]["text"], end="", flush=True)
-                streamed, final = streamed + line["token"]["text"], line.get("generated_text", "")
+                streamed, final = streamed + line["token"]["text"], line.get("generated_text") or ""
         final = _read_line(unread).get("generated_text", final)
     print("" if stream else final)
     if stream and final != streamed:
@@ -38,7 +38,8 @@ async def print_answer(
 
 
 def _read_line(line: bytes) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(line.removeprefix(b"data: ") or b"{}")
+    value = json.loads(line.removeprefix(b"data: ") or b"{}")
+    fields: dict[str, Any] = value[0] if isinstance(value, list) else value  # under option.tgi_compat
     if "error" in fields:
         raise TandemError(fields["error"])
     return fields

@@ -1,0 +1,153 @@
+"""Beams, penalties and grammars, on a real model. On a machine with a GPU, these run there."""
+
+import json
+import re
+from collections import Counter
+
+import jsonschema
+import pytest
+import torch
+
+from support.engines import open_engine, scheduler_of
+from support.oracle import oracle_for
+from support.tiny import CORPUS
+from tandem import BadRequest
+
+PROMPT = " ".join(CORPUS.split()[:30])
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 8},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "tags": {"type": "array", "items": {"enum": ["a", "안녕"]}, "maxItems": 3},
+    },
+    "required": ["name", "age", "tags"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    """Steps overlap, and the cache is too small for a search's beams to run together all the way."""
+    with open_engine(tiny(), max_cache_tokens=192, max_rolling_batch_size=4, overlap_steps=True) as opened:
+        yield opened
+
+
+def beams_of(oracle, prompt, ends=(0,), n=1, **options):
+    ids = torch.tensor([oracle.tokenizer(prompt).input_ids])
+    found = oracle.model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        eos_token_id=list(ends),
+        pad_token_id=0,
+        num_return_sequences=n,
+        return_dict_in_generate=True,
+        output_scores=True,
+        **options,
+    )
+    lengths = (found.beam_indices >= 0).sum(1).tolist()
+    texts = [row[:length] for row, length in zip(found.sequences[:, ids.shape[1] :].tolist(), lengths, strict=True)]
+    return texts, found.sequences_scores.tolist()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2},
+        {"num_beams": 6, "n": 3},
+        {"num_beams": 4, "n": 4, "early_stopping": True},
+        {"num_beams": 4, "n": 2, "early_stopping": "never", "length_penalty": 2.0},
+        {"num_beams": 3, "length_penalty": -1.0, "min_new_tokens": 5},
+        {"num_beams": 4, "n": 4, "no_repeat_ngram_size": 2, "repetition_penalty": 1.3},
+        {"num_beams": 3, "no_repeat_ngram_size": 1},
+    ],
+    ids=str,
+)
+def test_beams_are_transformers(engine, oracle, options):
+    for prompt in (PROMPT, "Hi"):
+        # Tokens that the model likes, so that beams end at many lengths.
+        likely = [token for token, _ in Counter(oracle.tokens(prompt, 40)[3:]).most_common(4)]
+        for ends in ([], likely):
+            texts, scores = beams_of(oracle, prompt, [0, *ends], max_new_tokens=40, **options)
+            found = engine.generate([prompt], max_new_tokens=40, stop_token_ids=ends, **options)
+            assert [each.token_ids for each in found] == texts
+            assert [each.beam_score for each in found] == pytest.approx(scores, rel=1e-3)
+    pool = scheduler_of(engine).pool
+    assert pool.num_free == pool.num_pages
+
+
+@pytest.mark.parametrize(("kind", "degree"), [("gptj", 2), ("bloom", 1)])
+def test_beams_on_two_ranks_and_on_a_model_with_its_own_cache(tiny, kind, degree):
+    with open_engine(tiny(kind), degree) as opened:
+        found = opened.generate([PROMPT, "Hi"], num_beams=3, max_new_tokens=12)
+    expected = [beams_of(oracle_for(tiny(kind)), each, num_beams=3, max_new_tokens=12)[0][0] for each in (PROMPT, "Hi")]
+    assert [each.token_ids for each in found] == expected
+
+
+def test_a_stop_sequence_ends_a_beam(engine):
+    whole = engine.generate(PROMPT, num_beams=3, max_new_tokens=20)
+    stop = next(token.text for token in whole.tokens[2:] if token.text.strip().isalpha())
+    found = engine.generate([PROMPT], num_beams=3, n=3, max_new_tokens=20, stop_sequences=[stop], length_penalty=0)
+    assert found[0].finish_reason == "stop_sequence" and not any(stop in each.text for each in found)
+
+
+def test_openais_penalties_and_biases(engine, oracle):
+    prompt, new, biases = oracle.tokenizer("Hi").input_ids, [], {7: 3.0, oracle.tokens("Hi", 1)[0]: -100}
+    for _ in range(60):
+        scores = oracle.log_probs(prompt + new)[-1]
+        for token, bias in biases.items():
+            scores[token] += bias
+        for token, count in Counter(new).items():
+            scores[token] -= 0.4 * count - 1.5
+        new.append(int(scores.argmax()))
+    rules = {"frequency_penalty": 0.4, "presence_penalty": -1.5, "logit_bias": biases}
+    assert engine.generate("Hi", max_new_tokens=60, ignore_eos=True, **rules).token_ids == new
+    assert max(Counter(new).values()) > 2
+
+
+def test_every_sample_fits_its_schema(engine):
+    found = engine.generate(["Hi"], json_schema=PERSON, n=12, seed=1, temperature=2, max_new_tokens=150)
+    assert len({each.text for each in found}) > 6 and {each.finish_reason for each in found} == {"eos_token"}
+    for each in found:
+        jsonschema.validate(json.loads(each.text), PERSON)
+
+
+@pytest.mark.parametrize("pattern", [r"(yes|no), [0-9]{2,4}", r"[a-c]{1,9}", "🤗 안녕"])
+def test_every_sample_fits_its_pattern(engine, pattern):
+    for each in engine.generate(["Hi"], regex=pattern, n=6, seed=2, max_new_tokens=30):
+        assert re.fullmatch(pattern, each.text)
+
+
+def test_a_grammar_takes_the_likeliest_token_that_it_allows_and_leaves_neighbours_alone(engine, oracle):
+    neighbour = engine.stream(PROMPT, max_new_tokens=30)
+    first = next(neighbour).id
+    found = engine.generate("Hi", regex="[0-9]")
+    digits = oracle.tokenizer.convert_tokens_to_ids(list("0123456789"))
+    assert found.token_ids == [digits[oracle.log_probs(oracle.tokenizer("Hi").input_ids)[-1, digits].argmax()]]
+    assert [first, *(token.id for token in neighbour)] == oracle.tokens(PROMPT, 30)
+
+
+def test_a_grammar_on_a_sentencepiece_vocabulary(tiny):
+    with open_engine(tiny("gemma")) as opened:
+        for each in opened.generate(["Hi"], json_schema=PERSON, n=4, seed=0, max_new_tokens=200):
+            jsonschema.validate(json.loads(each.text), PERSON)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"regex": "(a"}, "regex: cannot be followed: .*unclosed group"),
+        ({"json_schema": {"type": "colour"}}, "json_schema: cannot be followed: .*colour"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema: cannot be followed"),
+        ({"json_schema": {"const": "a" * 200_000}}, "at most 131072 characters"),
+        ({"json_schema": {}, "regex": "a"}, "cannot go with"),
+        ({"regex": "a", "num_beams": 2}, "num_beams: cannot go with"),
+        ({"num_beams": 2, "do_sample": True}, "cannot be sampled"),
+        ({"num_beams": 2, "n": 3}, "at most num_beams"),
+        ({"logit_bias": {"517": 1}}, "beyond the model's last, 516"),
+    ],
+)
+def test_refusals(engine, parameters, cause):
+    with pytest.raises(BadRequest, match=cause):
+        engine.generate(["Hi"], **parameters)

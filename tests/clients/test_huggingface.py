@@ -60,6 +60,7 @@ def test_tgis_other_routes(server, oracle):
 def test_lm_evaluation_harness_scores_as_with_its_own_backend(server, tiny, oracle, tmp_path):
     import datasets
     import lm_eval
+    from lm_eval.tasks import TaskManager
 
     words = CORPUS.split()
     rows = [
@@ -80,7 +81,7 @@ def test_lm_evaluation_harness_scores_as_with_its_own_backend(server, tiny, orac
 
     def scores(backend, **arguments):
         listed = [{"task": name, "doc_to_text": "text", **common, **task} for name, task in tasks.items()]
-        manager = lm_eval.tasks.TaskManager(include_defaults=False)
+        manager = TaskManager(include_defaults=False)
         found = lm_eval.simple_evaluate(
             backend, arguments, listed, task_manager=manager, device="cpu", bootstrap_iters=0
         )

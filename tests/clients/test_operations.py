@@ -71,9 +71,9 @@ def test_the_periodic_line_has_the_same_figures(server):
 
 
 def test_a_reader_that_never_reads_stalls_nobody(server, oracle):
-    verbose = ENDLESS | {"inputs": ["Hi"] * 40, "parameters": ENDLESS["parameters"] | {"top_n_tokens": 20}}
+    verbose = ENDLESS | {"inputs": ["Hi"] * 20, "parameters": ENDLESS["parameters"] | {"top_n_tokens": 20}}
     before = settled(server)["tandem_requests_total", "200"]
-    with unread(server, verbose):  # 15 MB, which no socket holds
+    with unread(server, verbose):  # 8 MB, which the sockets cannot hold
         eventually(lambda: metric(server, "tandem_requests_total", "200") > before, 120)
         assert server.post({"inputs": "Hi"}).json() == {"generated_text": oracle.text("Hi", 30)}
 

@@ -176,3 +176,13 @@ def test_headers_configure_nothing(host, oracle):
 def test_a_body_saved_on_windows(host, oracle):
     body = json.dumps(ask(), indent=2).replace("\n", "\r\n").encode("utf-8-sig")
     assert host.post(body, "Application/JSON; charset=UTF-8").json() == {"generated_text": oracle.text(PROMPT, 30)}
+
+
+def test_beams(host, oracle):
+    answer = host.post({"inputs": PROMPT, "parameters": {"num_beams": 3, "max_new_tokens": 12}}).json()
+    assert answer == {"generated_text": oracle.text(PROMPT, 12, num_beams=3)}
+
+
+def test_chat_without_a_template_says_so(host):
+    response = host.post({"messages": [{"role": "user", "content": "Hi"}]})
+    assert response.status == 400 and "no chat template; set option.chat_template" in response.json()["error"]

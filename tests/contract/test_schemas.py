@@ -15,24 +15,6 @@ def events(response):
     return [part.removeprefix("data: ") for part in response.text.split("\n\n")[:-1]]
 
 
-def test_a_prompt_is_a_completion(host, oracle):
-    body = {"prompt": PROMPT, "temperature": 0}
-    assert host.post(body).json()["choices"][0]["text"] == oracle.text(PROMPT, 16)
-    *chunks, last = events(host.post(body | {"stream": True}))
-    assert "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks) == oracle.text(PROMPT, 16)
-    assert last == "[DONE]"
-
-
-def test_chat_without_a_template_says_so(host):
-    response = host.post(CHAT)
-    assert response.status == 400 and "no chat template; set option.chat_template" in response.json()["error"]
-
-
-def test_beams(host, oracle):
-    answer = host.post({"inputs": PROMPT, "parameters": {"num_beams": 3, "max_new_tokens": 12}}).json()
-    assert answer == {"generated_text": oracle.text(PROMPT, 12, num_beams=3)}
-
-
 @pytest.fixture(scope="module")
 def compatible(kind, start_host):
     template = CHAT_TEMPLATE.replace("\n", "{{ '\\x0a' }}")
@@ -52,3 +34,11 @@ def test_tgi(compatible, oracle):
     assert [line["token"]["id"] for line in [*lines, last]] == [token["id"] for token in answer["details"]["tokens"]]
     assert all(list(line["token"]) == ["id", "text", "logprob", "special"] for line in lines)
     assert {line["generated_text"] for line in lines} == {None} and last["details"]["finish_reason"] == "length"
+
+
+def test_a_prompt_is_a_completion(compatible, oracle):
+    body = {"prompt": PROMPT, "temperature": 0}
+    assert compatible.post(body).json()["choices"][0]["text"] == oracle.text(PROMPT, 16)
+    *chunks, last = events(compatible.post(body | {"stream": True}))
+    assert "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks) == oracle.text(PROMPT, 16)
+    assert last == "[DONE]"

@@ -113,10 +113,10 @@ def test_every_sample_fits_its_schema(engine):
         jsonschema.validate(json.loads(each.text), PERSON)
 
 
-@pytest.mark.parametrize("pattern", [r"(yes|no), [0-9]{2,4}", r"[a-c]{1,9}", "🤗 안녕"])
+@pytest.mark.parametrize("pattern", [r"(yes|no), \d{2,4}", r"^[a-c]{1,9}$", "🤗 안녕", 'a/ |\n"b\\/'])
 def test_every_sample_fits_its_pattern(engine, pattern):
     for each in engine.generate(["Hi"], regex=pattern, n=6, seed=2, max_new_tokens=30):
-        assert re.fullmatch(pattern, each.text)
+        assert re.fullmatch(pattern, each.text, re.ASCII)
 
 
 def test_a_grammar_takes_the_likeliest_token_that_it_allows_and_leaves_neighbours_alone(engine, oracle):

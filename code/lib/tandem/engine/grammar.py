@@ -51,14 +51,15 @@ class Grammars:
         self._indexing = threading.Lock()
 
     def compile(self, parameters: Parameters) -> Grammar:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, regex_to_lark
 
         field = "json_schema" if parameters.regex is None else "regex"
         try:
             if parameters.regex is None:
                 source = LLMatcher.grammar_from_json_schema(_as_text(parameters.json_schema), defaults=_SPACING)
             else:
-                source = LLMatcher.grammar_from_regex(parameters.regex)
+                # Nobody who writes \d wants the digits of every script.
+                source = LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(parameters.regex, use_ascii='d')}/")
         except BadRequest:
             raise
         except (TypeError, ValueError) as error:

@@ -1,5 +1,6 @@
 """A transformers model behind the `Model` protocol: on our paged attention if it can be, else on its own."""
 
+import inspect
 import logging
 from typing import Any
 
@@ -158,15 +159,17 @@ class SequentialModel:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._past: Any = None
+        # Newer transformers call it by the first name.
+        self._past_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     def __call__(self, batch: ForwardBatch, cache: PagedCache) -> Tensor:
         [(start, length, _)] = batch.spans
         output = self._model(
             input_ids=batch.tokens[None].long(),
             attention_mask=batch.tokens.new_ones(1, start + length, dtype=torch.long),
-            past_key_values=self._past if start else None,
             use_cache=True,
+            **{self._past_name: self._past if start else None},
         )
-        self._past = output.past_key_values
+        self._past = getattr(output, self._past_name)
         logits: Tensor = output.logits[0]
         return logits.index_select(0, batch.logit_rows)

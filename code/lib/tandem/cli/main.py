@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tandem import __version__
-from tandem.cli import bundles, deploy, endpoints, export, local
+from tandem.cli import bench, bundles, debug, deploy, endpoints, export, finetune, local
 from tandem.errors import TandemError
 
 
@@ -28,9 +28,11 @@ def main() -> None:
     logging.getLogger("tandem").setLevel(logging.INFO)
 
 
-for command in (local.serve, local.generate, bundles.init):
-    main.add_command(command)
-for command in (bundles.check, bundles.package, export.export, deploy.plan, deploy.deploy):
-    main.add_command(command)
-for command in (endpoints.invoke, endpoints.status, endpoints.logs, endpoints.delete):
+for command in (
+    *(local.serve, local.generate, bench.bench),
+    *(bundles.init, bundles.check, bundles.package, export.export),
+    *(deploy.plan, deploy.deploy, endpoints.invoke, endpoints.status, endpoints.logs, endpoints.delete),
+    *(debug.debug, debug.ssh),
+    *(finetune.import_, finetune.compare),
+):
     main.add_command(command)

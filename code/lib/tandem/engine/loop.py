@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from tandem import debug
 from tandem.engine.admission import Admission
 from tandem.engine.events import Event, Failure
 from tandem.engine.job import Job
@@ -125,6 +126,7 @@ class EngineLoop:
                 self._changed.wait_for(lambda: under_way or self.failure or not scheduler.is_idle)
                 if self.failure:
                     return
+                debug.trace_thread()
                 step = scheduler.plan()
                 may_run_ahead = step is not None and runner.overlaps and not scheduler.needs_tokens
             if step:

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tandem.errors import TandemError, quote
-from tandem.hosts.local import clients, sagemaker
+from tandem.hosts.local import clients, playground, sagemaker
 from tandem.hosts.local.frontend import Frontend
 from tandem.hosts.local.relay import FRONTEND, error_response, properties_of, relay
 from tandem.schemas.body import MAX_BODY_BYTES
@@ -26,6 +26,7 @@ async def serve(frontend: Frontend, host: str, port: int, on_ready: Callable[[st
     app.add_routes([web.post("/invocations", _invoke), web.post("/predictions/{name}", _invoke)])
     app.add_routes(sagemaker.routes(frontend, properties_of))
     app.add_routes(clients.routes())
+    app.add_routes(playground.routes())
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_S)
     await runner.setup()
     try:

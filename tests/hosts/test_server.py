@@ -66,6 +66,18 @@ def test_a_killed_rank_ends_open_requests_and_the_group_comes_back(server, oracl
     assert not any(Path(path).exists() for path in mapped)
 
 
+def test_a_rank_killed_while_the_group_restarts_is_restarted_too(server, oracle):
+    ranks = server.ranks
+    ranks[1].kill()
+    eventually(lambda: have_ended(ranks) and len(server.ranks) == 2)
+    loading = server.ranks
+    assert server.http.get("/ping").status_code == 503
+    loading[1].kill()
+    eventually(lambda: have_ended(loading) and server.http.get("/ping").status_code == 200)
+    assert server.post({"inputs": "Hi"}).json() == {"generated_text": oracle.text("Hi", 30)}
+    assert "tandem_restarts_total 4.0" in server.http.get("/metrics").text
+
+
 def test_sigterm_lets_a_request_finish_and_leaves_no_process(server):
     """This stops the server, so it comes last."""
     ranks = server.ranks

@@ -20,6 +20,7 @@ _BLANKS = " \t\xa0\u200b\ufeff"  # at either end, nobody sees them, and they cha
 _NO_DELIMITER = "\x1f"
 _MOST_TITLE_ROWS = 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # the whole file, pasted from a chat
 Rows = list[tuple[int, list[str]]]  # each with its line
 
 
@@ -48,7 +49,9 @@ def _decode(raw: bytes, name: str) -> str:
         text = raw.decode("cp1252", "replace")
     if "\0" in text:
         raise TandemError(f"{name} is not text: save it as UTF-8 text, JSON Lines or CSV")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1] if fenced else text
 
 
 def _starts_as_json(text: str) -> bool:
@@ -94,6 +97,8 @@ def _json_prompt(item: Any, column: str | None, line: int) -> str:
         raise TandemError(f"line {line}: a prompt should be a string (got {quote(item)})")
     if re.search("[\ud800-\udfff]", item):
         raise TandemError(f"line {line}: the prompt holds half of a surrogate pair")
+    if not item.strip():
+        log.warning("Warning: line %d has no prompt.", line)
     return item
 
 

@@ -76,7 +76,7 @@ def resolve(name: str, region: str | None = None, keeps_s3: bool = False) -> str
 
     def fill(folder: Path) -> None:
         log.info("Importing %s into the cache, once. `tandem import` makes a copy to keep.", name)
-        with _writing("the cache, which TANDEM_CACHE can move"):
+        with _writing("the cache (TANDEM_CACHE moves it)"):
             _fill(source, Choices(region=region), folder)
 
     key = [FORMAT_VERSION, __version__, source.stamp]
@@ -192,4 +192,4 @@ def _writing(place: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"{error.strerror} ({error.filename})" if error.filename else error.strerror or error
-        raise TandemError(f"cannot write the model to {place}: {cause}. Nothing was left there") from None
+        raise TandemError(f"the import into {place} failed, and left nothing there: {cause}") from None

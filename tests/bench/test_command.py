@@ -86,6 +86,7 @@ def deploy(aws, name, *instances):
     client.create_endpoint(EndpointName=name, EndpointConfigName=name)
 
 
+@pytest.mark.slow
 def test_an_endpoint_is_priced_by_its_instances(aws):
     deploy(aws, "demo", ("ml.g5.2xlarge", 3), ("ml.g4dn.2xlarge", 1))
     report, _ = bench("demo", "-c", 3, *SHORT)
@@ -94,6 +95,7 @@ def test_an_endpoint_is_priced_by_its_instances(aws):
     assert level["usd_per_hour"] == pytest.approx(3 * 1.52 + 0.94)
 
 
+@pytest.mark.slow
 def test_an_unknown_price_is_left_out(aws, monkeypatch, caplog):
     deploy(aws, "large", ("ml.p5.48xlarge", 1))
     assert SageMaker("large", None).usd_per_hour() is None and "no price for ml.p5.48xlarge" in caplog.text
@@ -101,6 +103,7 @@ def test_an_unknown_price_is_left_out(aws, monkeypatch, caplog):
     assert SageMaker("large", None).usd_per_hour() is None and "denied DescribeEndpoint" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_request_is_addressed_and_signed_as_boto3_does_it(aws, monkeypatch):
     import boto3
 
@@ -149,6 +152,7 @@ def scripted(answer):
         loop.close()
 
 
+@pytest.mark.slow
 def test_512_streams_are_open_at_once():
     barrier = asyncio.Barrier(512)
 
@@ -161,6 +165,7 @@ def test_512_streams_are_open_at_once():
     assert (level["errors"], level["output_tokens"], level["usd_per_million_tokens"]) == ({}, 2048, None)
 
 
+@pytest.mark.slow
 def test_cut_and_silent_streams_are_counted_and_never_repeated():
     seen = []
 
@@ -178,6 +183,7 @@ def test_cut_and_silent_streams_are_counted_and_never_repeated():
     assert level["output_tokens"] == 4 and len(seen) == 4
 
 
+@pytest.mark.slow
 def test_ctrl_c_reports_the_finished_levels_and_leaves_no_process():
     second_level = threading.Event()
 

@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--name", required=True, help="what the endpoints' names start with")
     parser.add_argument("--role-name", default="tandem-serving")
     parser.add_argument("--vpc", action="store_true", help="let endpoints join a VPC")
+    parser.add_argument("--ssh", action="store_true", help="allow --ssh, and write debugger-policy.json for its users")
     flags = parser.parse_args()
 
     session = boto3.Session()
@@ -34,6 +35,10 @@ def main() -> None:
 
     for name in ("execution", "execution-vpc") if flags.vpc else ("execution",):
         iam.put_role_policy(RoleName=flags.role_name, PolicyName=f"tandem-{name}", PolicyDocument=policy(name))
+    if flags.ssh:
+        iam.update_assume_role_policy(RoleName=flags.role_name, PolicyDocument=policy("trust-ssh"))
+        iam.put_role_policy(RoleName=flags.role_name, PolicyName="tandem-ssh", PolicyDocument=policy("execution-ssh"))
+        Path("debugger-policy.json").write_text(policy("debugger"))
     print(f"Deploy with --role {role}", file=sys.stderr)
     print(policy("deployer"), end="")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from support.bundles import make_bundle
-from support.fake_aws import fake_aws
+from support.bundles import make_bundle, tandem
+from support.fake_aws import BUCKET, ROLE, fake_aws
 
 
 @pytest.fixture(scope="module")
@@ -28,3 +28,12 @@ def stub_bundle(bundle):
     (bundle / "code/lib/tandem").mkdir(parents=True)
     (bundle / "code/lib/tandem/__init__.py").touch()
     return bundle
+
+
+@pytest.fixture
+def deploy(aws, stub_bundle):
+    def run(*flags, name="demo", status=0, source=stub_bundle):
+        where = ["--name", name, "--role", ROLE, "--bucket", BUCKET]
+        return tandem("deploy", source, *where, "--yes", "--no-boot", *flags, status=status)
+
+    return run

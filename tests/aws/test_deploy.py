@@ -5,41 +5,16 @@ import shutil
 import pytest
 
 from support.bundles import GPTJ, TOKEN, edit, make_adapter, slow, tandem
-from support.fake_aws import BUCKET, IAM, ROLE
+from support.fake_aws import BUCKET, ROLE
 
 SCALED = "endpoint/demo/variant/AllTraffic"
 PING = "The primary container for production variant AllTraffic did not pass the ping health check."
 
 
-@pytest.fixture
-def deploy(aws, stub_bundle):
-    def run(*flags, name="demo", status=0):
-        where = ["--name", name, "--role", ROLE, "--bucket", BUCKET]
-        return tandem("deploy", stub_bundle, *where, "--yes", "--no-boot", *flags, status=status)
-
-    return run
-
-
-def one_version(aws, name="demo"):
-    """What a healthy endpoint has, and no more."""
-    version = aws.serving(name)[0]["EndpointConfigName"]
-    package = aws.package_uri(name).removeprefix(f"s3://{BUCKET}/").rstrip("/")
-    return {"endpoints": {name: version}, "configs": {version}, "models": {version}, "packages": {package}}
-
-
-def interrupt_at(aws, operation):
-    def press(current):
-        if current == operation:
-            aws.before_call = lambda _: None
-            raise KeyboardInterrupt
-
-    aws.before_call = press
-
-
 def test_deploy_again_update_and_delete(aws, deploy, stub_bundle, tmp_path):
     text = deploy().text
     assert all(part in text for part in ("demo: Creating", "| the model is ready", "$1.52 an hour", "Created demo"))
-    assert (first := aws.resources()) == one_version(aws)
+    assert (first := aws.resources()) == aws.with_versions(1)
     config, model = aws.serving("demo")
     variant = config["ProductionVariants"][0]
     assert model["PrimaryContainer"]["Image"].endswith("us-east-1.amazonaws.com/djl-inference:0.36.0-lmi27.0.0-cu130")
@@ -55,9 +30,8 @@ def test_deploy_again_update_and_delete(aws, deploy, stub_bundle, tmp_path):
     aws.container_log = ["the second start"]
     text = deploy().text
     assert "Updated demo" in text and "the second start" in text and "the model is ready" not in text
-    assert aws.resources() == one_version(aws) != first
-    order = [operation for _, operation, _ in aws.calls]
-    assert "DeleteEndpoint" not in order and order.index("UpdateEndpoint") < order.index("DeleteEndpointConfig")
+    assert aws.resources() == aws.with_versions(2) != first
+    assert not aws.made("DeleteEndpoint")
     assert "text.upper()" in (aws.download("demo", tmp_path / "got") / "code/model.py").read_text()
 
     status = json.loads(tandem("status", "demo", "--json").stdout)
@@ -116,13 +90,13 @@ def test_a_deployment_that_loses_a_race_spares_the_winner(aws, deploy):
 
     aws.before_call = win
     assert "another deployment has changed" in deploy(status=1).text
-    assert aws.resources() == one_version(aws)
+    assert aws.resources() == aws.with_versions(1)
 
 
 def test_a_caller_who_may_not_invoke_keeps_the_endpoint(aws, deploy):
     aws.refusals = dict.fromkeys(["InvokeEndpoint", "FilterLogEvents", "GetRole"], ("AccessDeniedException", "no"))
     assert "demo is in service, and billed" in deploy(status=1).text
-    assert aws.resources() == one_version(aws)
+    assert aws.resources() == aws.with_versions(1)
 
 
 @pytest.mark.parametrize(
@@ -140,10 +114,10 @@ def test_a_second_run_picks_up_after_ctrl_c(aws, deploy, is_update, step):
         deploy("-o", "option.dtype=fp32")
         aws.calls.clear()
     aws.polls = 4
-    interrupt_at(aws, step)
-    assert "Run the same command" in deploy("--max-instances", 2, status=130).text
-    deploy("--max-instances", 2)
-    assert aws.resources() == one_version(aws) | {"scaling": {SCALED: (1, 2)}}
+    aws.interrupt_at(step)
+    assert "Run the same command" in deploy("--max-instances", 2, "--keep", 0, status=130).text
+    deploy("--max-instances", 2, "--keep", 0)
+    assert aws.resources() == aws.with_versions(1) | {"scaling": {SCALED: (1, 2)}}
     keys = [call["Key"] for call in aws.made("PutObject")]
     assert len(keys) == len(set(keys)) == len(aws.keys())
     assert [len(aws.made(*names)) for names in (["CreateModel"], ["CreateEndpoint", "UpdateEndpoint"])] == [1, 1]
@@ -151,7 +125,7 @@ def test_a_second_run_picks_up_after_ctrl_c(aws, deploy, is_update, step):
 
 def test_a_failure_while_nobody_watched_is_reported_by_the_next_run(aws, deploy):
     aws.polls, aws.failure = 5, PING
-    interrupt_at(aws, "FilterLogEvents")
+    aws.interrupt_at("FilterLogEvents")
     deploy(status=130)
     assert PING in deploy(status=1).stderr
     assert aws.resources() == {}
@@ -160,7 +134,7 @@ def test_a_failure_while_nobody_watched_is_reported_by_the_next_run(aws, deploy)
 @pytest.mark.parametrize("step", ["CreateModel", "FilterLogEvents"])
 def test_delete_removes_an_interrupted_deployment(aws, deploy, step):
     aws.polls = 5
-    interrupt_at(aws, step)
+    aws.interrupt_at(step)
     deploy(status=130)
     aws.client("s3").create_multipart_upload(Bucket=BUCKET, Key=aws.keys()[0] + ".part")
     tandem("delete", "demo", "--bucket", BUCKET, "--yes")
@@ -169,7 +143,7 @@ def test_delete_removes_an_interrupted_deployment(aws, deploy, step):
 
 def test_an_upload_sends_only_what_s3_lacks(aws, deploy, stub_bundle, tmp_path):
     (stub_bundle / "table.dat").write_bytes(large := os.urandom(2**20))
-    interrupt_at(aws, "CreateModel")
+    aws.interrupt_at("CreateModel")
     deploy(status=130)
     aws.client("s3").delete_object(Bucket=BUCKET, Key=(lost := aws.keys()[0]))
     aws.calls.clear()
@@ -180,6 +154,7 @@ def test_an_upload_sends_only_what_s3_lacks(aws, deploy, stub_bundle, tmp_path):
     assert (aws.download("demo", tmp_path / "got") / "table.dat").read_bytes() == large
 
 
+@pytest.mark.slow
 def test_scaling_and_tags_change_without_new_instances(aws, deploy):
     deploy("--max-instances", 4)
     assert aws.made("PutScalingPolicy")[0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 128
@@ -190,8 +165,9 @@ def test_scaling_and_tags_change_without_new_instances(aws, deploy):
     assert aws.made("UpdateEndpoint")[-1]["RetainAllVariantProperties"] is True
     deploy("--max-instances", 6, "--instance-type", "ml.g6.2xlarge")
     assert aws.resources()["scaling"] == {SCALED: (1, 6)}
-    deploy("--instance-type", "ml.g6.2xlarge")
-    assert aws.resources() == one_version(aws)
+    aws.resize("demo", 3)
+    deploy("--max-instances", 1, "--instance-type", "ml.g6.2xlarge")
+    assert aws.resources() == aws.with_versions(3) and aws.size("demo") == 1
 
 
 def test_a_locked_down_account_s_options(aws, deploy):
@@ -298,6 +274,10 @@ def test_a_missing_quota_is_one_sentence(aws, deploy):
         ("--instance-type ml.g5.12xlarge --tensor-parallel 3", "4 heads cannot be shared among 3"),
         ("--subnet subnet-1", "needs both"),
         ("--instances 3 --max-instances 2", "is below"),
+        ("--instances 0", "only an --async endpoint"),
+        ("--canary", "needs --instances 2"),
+        ("--alarm mine", "is for --canary"),
+        ("--canary --instances 2 --alarm mine", "no metric alarm 'mine'"),
         ("--ami newest", "InferenceAmiVersion: 'newest' is not one of its choices"),
         ("--tag a=b;c", "Tags.Value: should match"),
         (f"--tag {'k' * 129}=b", "at most 128"),
@@ -337,18 +317,3 @@ def test_following_the_log_prints_each_line_once(aws, monkeypatch):
 
     aws.before_call = arrive
     assert tandem("logs", "demo", "--follow").stdout.split() == ["one", "two", "two", "three"]
-
-
-def test_the_deployer_s_policies_allow_each_call_and_no_other(aws, deploy):
-    deploy("--max-instances", 2)
-    deploy("--max-instances", 2, "-o", "option.dtype=fp32", "--tag", "a=b")
-    aws.client("s3").create_multipart_upload(Bucket=BUCKET, Key=aws.keys()[0])
-    tandem("delete", "demo", "--yes")
-    actions = {"ListObjectsV2": "ListBucket", "ListMultipartUploads": "ListBucketMultipartUploads"}
-    actions |= {"DeleteObjects": "DeleteObject"}
-    used = {f"{service.removesuffix('-runtime')}:{actions.get(name, name)}" for service, name, _ in aws.calls}
-    policies = [json.loads(path.read_text()) for path in IAM.glob("deployer*.json")]
-    allowed = {action for policy in policies for each in policy["Statement"] for action in each["Action"]}
-    on_our_behalf = {"iam:PassRole", "iam:CreateServiceLinkedRole", "sagemaker:UpdateEndpointWeightsAndCapacities"}
-    on_our_behalf |= {f"cloudwatch:{name}" for name in ("DeleteAlarms", "DescribeAlarms", "PutMetricAlarm")}
-    assert used - {"sts:GetCallerIdentity"} == allowed - on_our_behalf

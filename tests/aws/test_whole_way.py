@@ -87,6 +87,9 @@ def test_a_body_that_sagemaker_would_refuse_is_refused(runtime):
 def test_the_invoke_command(runtime, oracle, mode):
     flags = ["--max-new-tokens", 20, mode]
     assert tandem("invoke", "demo", *flags, input=PROMPT).stdout_bytes.decode() == oracle.text(PROMPT, 20) + "\n"
+    raw = tandem("invoke", "demo", "--raw", json.dumps(BODY)).stdout_bytes
+    assert json.loads(raw) == {"generated_text": oracle.text(PROMPT, 20)}
+    assert "there is no adapter 'legal'" in tandem("invoke", "demo", "Hi", "--adapter", "legal", mode, status=1).stderr
     assert "the endpoint answered 400" in tandem("invoke", "demo", "word " * 999, *flags, status=1).stderr
 
 
@@ -143,6 +146,12 @@ def test_the_sdk_deploys_the_packaged_archive(aws, runtime, bundle, oracle, monk
     for region in ACCOUNTS:
         theirs = sagemaker.image_uris.retrieve("djl-lmi", region, "0.36.0")
         assert image_uri(theirs.rpartition(":")[2], region) == theirs
+    for host, arguments in (("triton", ("sagemaker-tritonserver", "25.09")), ("torchserve", ("pytorch", "2.6.0"))):
+        more = {"instance_type": "ml.g5.2xlarge", "image_scope": "inference"}
+        for region in ("us-east-1", "eu-south-1"):
+            assert image_uri(None, region, host) == sagemaker.image_uris.retrieve(
+                arguments[0], region, arguments[1], **more
+            )
 
     monkeypatch.chdir(bundle)
     monkeypatch.setattr(sys, "argv", ["with_sdk.py", "--role", ROLE, "--bucket", BUCKET])

@@ -1,7 +1,7 @@
 """A moto server on loopback, with stubs for what it lacks.
 
-moto has no UpdateEndpoint, refuses newer instance types, never fails or takes time, answers every invocation, and
-keeps the policies of a deregistered scaling target. The stubs follow the API reference. Nothing else is replaced.
+moto has no UpdateEndpoint or queue, refuses newer instance types, never fails or takes time, answers every invocation,
+and keeps the policies of a deregistered scaling target. The stubs follow the API reference, and replace nothing else.
 """
 
 import contextlib
@@ -34,9 +34,11 @@ class FakeAws:
         self.polls = 1  # how many times an endpoint is seen busy
         self.failure = None  # why the next instances do not start
         self.container_log = ["the model is ready"]
-        self.model_error = None  # what the container answers with status 500
+        self.model_error, self.model_status = None, 500  # what the container answers instead
         self.refusals = {}  # by operation: the error's code and message
         self.before_call = lambda operation: None
+        self.container = lambda body: (200, b'{"generated_text": "queued"}')  # behind an asynchronous endpoint
+        self.queue = []  # each request's places
         self.changes = {}  # by endpoint: what is under way
         self.calls.clear()
         self.client("s3").create_bucket(Bucket=BUCKET)
@@ -56,6 +58,7 @@ class FakeAws:
 
     def resources(self):
         sagemaker, scaling = self.client("sagemaker"), self.client("application-autoscaling")
+        watch = self.client("cloudwatch")
         targets = scaling.describe_scalable_targets(ServiceNamespace="sagemaker")["ScalableTargets"]
         found = {
             "endpoints": {
@@ -67,12 +70,36 @@ class FakeAws:
             "configs": {each["EndpointConfigName"] for each in sagemaker.list_endpoint_configs()["EndpointConfigs"]},
             "models": {each["ModelName"] for each in sagemaker.list_models()["Models"]},
             "packages": {"/".join(key.split("/")[:3]) for key in self.keys()},
+            "alarms": {each["AlarmName"] for each in watch.describe_alarms()["MetricAlarms"]},
+            "dashboards": {each["DashboardName"] for each in watch.list_dashboards()["DashboardEntries"]},
             "uploads": [
                 each["Key"] for each in self.client("s3").list_multipart_uploads(Bucket=BUCKET).get("Uploads", ())
             ],
             "scaling": {each["ResourceId"]: (each["MinCapacity"], each["MaxCapacity"]) for each in targets},
         }
         return {kind: names for kind, names in found.items() if names}
+
+    def with_versions(self, count, name="demo"):
+        """What a healthy endpoint with so many versions has, and no more."""
+        found, version = self.resources(), self.serving(name)[0]["EndpointConfigName"]
+        assert version in found["configs"] and len(found["configs"]) == count
+        models = (self.client("sagemaker").describe_model(ModelName=each) for each in found["configs"])
+        uris = (model["PrimaryContainer"]["ModelDataSource"]["S3DataSource"]["S3Uri"] for model in models)
+        return {
+            "endpoints": {name: version},
+            "configs": found["configs"],
+            "models": found["configs"],
+            "packages": {uri.removeprefix(f"s3://{BUCKET}/").rstrip("/") for uri in uris},
+            "dashboards": {f"tandem_{name}_{REGION}"},
+        }
+
+    def interrupt_at(self, operation):
+        def press(current):
+            if current == operation:
+                self.before_call = lambda _: None
+                raise KeyboardInterrupt
+
+        self.before_call = press
 
     def serving(self, name):
         """The endpoint's configuration and model."""
@@ -100,17 +127,73 @@ class FakeAws:
         reads = ("Describe", "List", "Get", "Head", "Filter", "Invoke")
         return [call for call in self.calls if not call[1].startswith(reads)]
 
-    def log(self, endpoint, lines):
+    def resize(self, name, count):
+        """As autoscaling would."""
+        sizes = [{"VariantName": "AllTraffic", "DesiredInstanceCount": count}]
+        self.client("sagemaker").update_endpoint_weights_and_capacities(
+            EndpointName=name, DesiredWeightsAndCapacities=sizes
+        )
+
+    def size(self, name):
+        state = self.client("sagemaker").describe_endpoint(EndpointName=name)
+        return state["ProductionVariants"][0]["CurrentInstanceCount"]
+
+    def log(self, endpoint, lines, ages_s=None):
         from moto.logs.models import logs_backends
 
         backend, group = logs_backends[ACCOUNT][REGION], f"/aws/sagemaker/Endpoints/{endpoint}"
         backend.ensure_log_group(group)
         backend.create_log_stream(group, stream := f"AllTraffic/i-{uuid.uuid4().hex[:17]}")
-        backend.put_log_events(group, stream, [{"timestamp": int(time.time() * 1000), "message": m} for m in lines])
+        times = [int((time.time() - age_s) * 1000) for age_s in ages_s or [0] * len(lines)]
+        backend.put_log_events(
+            group, stream, [{"timestamp": t, "message": m} for t, m in zip(times, lines, strict=True)]
+        )
+
+
+def _queue_of(name):
+    """None if there is no such endpoint, and empty if it is not asynchronous."""
+    from moto.sagemaker.models import sagemaker_backends
+
+    backend = sagemaker_backends[ACCOUNT][REGION]
+    if endpoint := backend.endpoints.get(name):
+        return backend.endpoint_configs[endpoint.endpoint_config_name].async_inference_config or {}
+    return None
+
+
+def _stub_queue(aws, patch):
+    """A request is answered once its sender has looked for the answer in vain."""
+    from moto.s3.models import S3Backend
+    from moto.sagemakerruntime.responses import SageMakerRuntimeResponse as Api
+
+    get = S3Backend.get_object
+
+    def split(uri):
+        return uri.removeprefix("s3://").split("/", 1)
+
+    def invoke_endpoint_async(api):
+        output, name = _queue_of(api.path.split("/")[2])["OutputConfig"], uuid.uuid4()
+        places = f"{output['S3OutputPath']}/{name}.out", f"{output['S3FailurePath']}/{name}-error.out"
+        aws.queue.append((api.headers["X-Amzn-SageMaker-InputLocation"], *places))
+        headers = dict(
+            zip(("X-Amzn-SageMaker-OutputLocation", "X-Amzn-SageMaker-FailureLocation"), places, strict=True)
+        )
+        return 202, headers, json.dumps({"InferenceId": str(name)})
+
+    def get_object(backend, bucket, key, *rest, **more):
+        found = get(backend, bucket, key, *rest, **more)
+        if aws.queue and [bucket, key] == split(aws.queue[-1][2]):
+            request, answer, failure = aws.queue.pop()
+            status, body = aws.container(get(backend, *split(request)).value)
+            backend.put_object(*split(answer if status == 200 else failure), body)
+        return found
+
+    patch.setattr(Api, "invoke_endpoint_async", invoke_endpoint_async)
+    patch.setattr(S3Backend, "get_object", get_object)
 
 
 def _stub_endpoints(aws, patch):
     from moto.applicationautoscaling.models import ApplicationAutoscalingBackend, applicationautoscaling_backends
+    from moto.cloudwatch.models import cloudwatch_backends
     from moto.sagemaker.exceptions import ValidationError
     from moto.sagemaker.models import FakeEndpointConfig
     from moto.sagemaker.responses import SageMakerResponse as Api
@@ -131,7 +214,11 @@ def _stub_endpoints(aws, patch):
         api.sagemaker_backend.describe_model(config["ProductionVariants"][0]["ModelName"])
         endpoint.endpoint_status, endpoint.failure_reason = status, None
         endpoint.pending_deployment_summary = {"EndpointConfigName": version} if status == "Updating" else None
-        aws.changes[endpoint.endpoint_name] = {"polls": 0, "version": version, "failure": aws.failure}
+        change = {"polls": 0, "version": version, "failure": aws.failure}
+        if not api._get_param("RetainAllVariantProperties"):
+            change["size"] = config["ProductionVariants"][0]["InitialInstanceCount"]
+        guards = (api._get_param("DeploymentConfig") or {}).get("AutoRollbackConfiguration", {}).get("Alarms", ())
+        aws.changes[endpoint.endpoint_name] = change | {"alarms": [each["AlarmName"] for each in guards]}
         aws.failure = None
         aws.log(endpoint.endpoint_name, aws.container_log)
 
@@ -158,12 +245,19 @@ def _stub_endpoints(aws, patch):
             change["polls"] += 1
             if change["polls"] > aws.polls:
                 del aws.changes[endpoint.endpoint_name]
+                alarms = cloudwatch_backends[ACCOUNT][REGION].alarms
+                if raised := [name for name in change["alarms"] if alarms[name].state_value == "ALARM"]:
+                    change["failure"] = f"One or more configured alarm is in state ALARM: {raised}"
                 is_lost = change["failure"] and endpoint.endpoint_status == "Creating"  # an update is rolled back
                 endpoint.endpoint_status = "Failed" if is_lost else "InService"
                 endpoint.failure_reason, endpoint.pending_deployment_summary = change["failure"], None
                 if not change["failure"]:
-                    endpoint.endpoint_config_name = change["version"]
-        return describe(api)
+                    endpoint.endpoint_config_name, variant = change["version"], endpoint.production_variants[0]
+                    variant["CurrentInstanceCount"] = change.get("size", variant["CurrentInstanceCount"])
+        answer = describe(api)
+        if queue := _queue_of(endpoint.endpoint_name):
+            answer.result["AsyncInferenceConfig"] = queue
+        return answer
 
     def delete_endpoint(api):
         require(endpoint_of(api), "InService", "Failed")
@@ -203,8 +297,12 @@ def _watch_calls(aws, patch):
                 raise ClientError(
                     {"Error": dict(zip(("Code", "Message"), aws.refusals[operation], strict=True))}, operation
                 )
+            is_real_time = operation in ("InvokeEndpoint", "InvokeEndpointWithResponseStream")
+            if is_real_time and client.meta.endpoint_url == aws.url and _queue_of(parameters["EndpointName"]) != {}:
+                fault = "The endpoint is not found, or does not support this inference type."
+                raise ClientError({"Error": {"Code": "ValidationError", "Message": fault}}, operation)
             if operation == "InvokeEndpoint" and aws.model_error:
-                details = {"OriginalStatusCode": 500, "OriginalMessage": aws.model_error}
+                details = {"OriginalStatusCode": aws.model_status, "OriginalMessage": aws.model_error}
                 raise ClientError({"Error": {"Code": "ModelError"}, **details}, operation)
         return send(client, operation, parameters)
 
@@ -250,6 +348,7 @@ def fake_aws():
             patch.setattr("tandem.aws.endpoint.POLL_S", 0)
             patch.setattr(botocore.session, "create_loader", _one_loader(botocore.session.create_loader))
             _stub_endpoints(aws, patch)
+            _stub_queue(aws, patch)
             _watch_calls(aws, patch)
             yield aws
         finally:

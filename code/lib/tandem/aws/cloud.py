@@ -25,8 +25,7 @@ class Refused(TandemError):
     """AWS answered, and said no."""
 
     def __init__(self, error: Any) -> None:
-        self.response: dict[str, Any] = error.response
-        self.code, detail = (str(self.response.get("Error", {}).get(key) or "") for key in ("Code", "Message"))
+        self.code, detail = (str(error.response.get("Error", {}).get(key) or "") for key in ("Code", "Message"))
         self.is_absent = bool(_ABSENT.search(f"{self.code} {detail}"))
         self.is_denied = self.code.startswith(("AccessDenied", "403"))
         if _BAD_CREDENTIALS.match(self.code):
@@ -37,12 +36,17 @@ class Refused(TandemError):
             text = f"the account's quota {quota} is too low: ask for more under Service Quotas, Amazon SageMaker"
         elif self.is_denied:
             text = f"AWS denied {error.operation_name}; deploy/iam has the permissions that Tandem needs ({detail})"
-        elif self.code == "ModelError":
-            status, body = (self.response.get(key) for key in ("OriginalStatusCode", "OriginalMessage"))
-            text = f"the endpoint answered {status}: {body or detail}"
         else:
             text = f"AWS refused {error.operation_name}: {detail or self.code}"
         super().__init__(printable(text))
+
+
+class ModelFailed(TandemError):
+    """The request reached the container, which answered wrongly or not in time."""
+
+    def __init__(self, text: str, status: int | None = None) -> None:
+        super().__init__(printable(text))
+        self.status = status
 
 
 @contextlib.contextmanager
@@ -50,6 +54,9 @@ def translated() -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
+        if (fault := error.response.get("Error", {})).get("Code") == "ModelError":
+            status, body = (error.response.get(key) for key in ("OriginalStatusCode", "OriginalMessage"))
+            raise ModelFailed(f"the endpoint answered {status}: {body or fault.get('Message')}", status) from None
         raise Refused(error) from None
     except exceptions.NoCredentialsError:
         raise TandemError("there are no AWS credentials: run `aws configure` or set AWS_PROFILE") from None

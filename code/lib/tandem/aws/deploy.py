@@ -1,68 +1,85 @@
-"""`tandem deploy`, from a bundle to an endpoint that has answered."""
+"""`tandem deploy`, from a bundle or an export to an endpoint that has answered."""
 
 import logging
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+from tandem.aws import canary, endpoint, fleet
 from tandem.aws.account import check_account
-from tandem.aws.cloud import Cloud, Refused
-from tandem.aws.endpoint import Endpoint
-from tandem.aws.invoke import ask
-from tandem.aws.prepare import prepare
-from tandem.aws.rollout import Outcome, Rollout, SmokeFailed
+from tandem.aws.cloud import Cloud, ModelFailed
+from tandem.aws.history import History
+from tandem.aws.invoke import send
+from tandem.aws.prepare import Prepared
+from tandem.aws.rollout import Outcome, Rollout
 from tandem.aws.target import Target
-from tandem.bundle.folder import Bundle
-from tandem.bundle.package import Draft
-from tandem.bundle.weights import is_on_hub
+from tandem.aws.template import check_template_path, write_template
 from tandem.errors import TandemError, quote
 
 log = logging.getLogger(__name__)
 
+Prepare = Callable[[Callable[[], None]], Prepared]  # is given the checks to run before its slow work
+_SMOKE_TRIES = 10
+_STILL_LOADING = (0, 503)  # SageMaker's status for no answer in time; TorchServe answers pings before it has loaded
+
 
 def deploy(
-    bundle: Bundle,
+    prepare: Prepare,
     target: Target,
     cloud: Cloud,
-    *,
-    with_weights: bool,
-    prompt: str,
-    boots: bool,
     confirm: Callable[[], None],
+    template: Path | None = None,
 ) -> Outcome:
     """`confirm` is called before anything is paid for, and raises to stop."""
-    draft = Draft.review(bundle)
 
     def check_target() -> None:
+        nonlocal target
         target.check(cloud.region)
-        check_account(cloud, target.role, target.bucket)
-        Endpoint(cloud, target.name).own_state()
+        if template:  # it may be meant for another account
+            check_template_path(template)
+            cloud.is_offline = True
+        else:
+            check_account(cloud, target.role, target.bucket)
+        target = _settle(cloud, target)
 
-    with_weights = with_weights or target.network_isolation  # the container could not download them
-    if target.subnets and not with_weights and is_on_hub(draft.settings):
-        log.warning("Warning: the container must reach the Hub from the VPC. Without a NAT, add --with-weights.")
-    prepared = prepare(
-        draft,
-        bundle.flagged,
-        cloud,
-        instance_type=target.instance_type,
-        environment=target.environment,
-        with_weights=with_weights,
-        prompt=prompt if boots else None,
-        before_work=check_target,
-    )
-    smoke = partial(send_smoke_request, cloud, target.name, prompt)
+    prepared = prepare(check_target)
+    target = replace(target, environment={**prepared.environment, **target.environment})
+    smoke = partial(_send_smoke_request, cloud, target.name, prepared.trial)
     rollout = Rollout(cloud, target, prepared.contents, prepared.concurrency, smoke)
     log.info("%s in %s: %s.", target.name, cloud.region, target.cost())
     if not cloud.is_dry_run and not rollout.is_current():
         confirm()
-    return rollout.run()
+    outcome = rollout.run()
+    if template:
+        write_template(template, target, cloud.region, prepared.contents, prepared.concurrency)
+    return outcome
 
 
-def send_smoke_request(cloud: Cloud, name: str, prompt: str) -> None:
-    try:
-        answer = ask(cloud, name, prompt, {"max_new_tokens": 8})
-    except TandemError as error:
-        if isinstance(error, Refused) and error.code == "ModelError":
-            raise SmokeFailed(str(error)) from None
-        raise TandemError(f"{name} is in service, and billed, but could not be asked: {error}") from None
-    log.info("%s was answered with %s", quote(prompt), quote(answer.decode(errors="replace")))
+def _settle(cloud: Cloud, target: Target) -> Target:
+    """Against the endpoint as it is."""
+    existing = endpoint.Endpoint(cloud, target.name)
+    state, history = existing.own_state(), History(existing)
+    if state and state["EndpointStatus"] == "Failed":
+        state = None
+    version = state["EndpointConfigName"] if state else history.latest.version if history.latest else None
+    if version and existing.is_async(version) != target.is_async:
+        kind, remedy = ("not asynchronous", "leave out") if target.is_async else ("asynchronous", "add")
+        raise TandemError(f"{target.name} is {kind}, and SageMaker cannot change that: {remedy} --async, or delete it")
+    if state:
+        fleet.check_instance_type(existing, state, target.instance_type)
+    target = target.settled(fleet.kept_scaling(existing, history) if version else None)
+    canary.check_alarms(cloud, target)
+    return target
+
+
+def _send_smoke_request(cloud: Cloud, name: str, body: bytes) -> None:
+    for tries_left in reversed(range(_SMOKE_TRIES)):
+        try:
+            log.info("The first request was answered with %s", quote(send(cloud, name, body).decode(errors="replace")))
+            return
+        except ModelFailed as error:
+            if error.status not in _STILL_LOADING or not tries_left:
+                raise
+        time.sleep(endpoint.POLL_S)

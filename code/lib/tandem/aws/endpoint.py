@@ -6,18 +6,19 @@ import time
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from tandem.aws import rules, scaling, storage
+from tandem.aws import alarms, dashboard, rules, scaling, storage
 from tandem.aws.cloud import Cloud, Refused
 from tandem.aws.logs import Tail
 from tandem.aws.storage import Place
-from tandem.aws.target import OWNER_TAG, TIMEOUT_S, stem_of
+from tandem.aws.target import OWNER_TAG, TIMEOUT_S, requests_of, stem_of
+from tandem.bundle.secrets import printable
 from tandem.errors import TandemError
 
 log = logging.getLogger(__name__)
 
 BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting")
 POLL_S = 10.0
-_DEADLINE_S = 3 * TIMEOUT_S  # an instance, the download and the first ping
+_DEADLINE_S = 3 * TIMEOUT_S + 7200  # an instance, the download, the first ping, and the longest canary
 State = dict[str, Any]  # DescribeEndpoint's answer
 
 
@@ -64,9 +65,14 @@ class Endpoint:
                 raise TandemError(f"{self.name} is still {status}: run the command again to go on waiting")
             time.sleep(POLL_S)
 
+    def config_of(self, version: str) -> dict[str, Any]:
+        return self.cloud.find("sagemaker", "DescribeEndpointConfig", EndpointConfigName=version) or {}
+
     def variant_of(self, version: str) -> dict[str, Any]:
-        config = self.cloud.find("sagemaker", "DescribeEndpointConfig", EndpointConfigName=version)
-        return dict(config["ProductionVariants"][0]) if config else {}
+        return dict(self.config_of(version).get("ProductionVariants", [{}])[0])
+
+    def is_async(self, version: str) -> bool:
+        return "AsyncInferenceConfig" in self.config_of(version)
 
     def container_of(self, model: str | None) -> dict[str, Any]:
         found = model and self.cloud.find("sagemaker", "DescribeModel", ModelName=model)
@@ -88,8 +94,8 @@ class Endpoint:
         """Removes every version but those named, and says what went. Models go last: they lead to the packages."""
         kept_models = {*keep, *(self.variant_of(version).get("ModelName") for version in keep)}
         kept_packages = {*keep_packages, *map(self.package_of, kept_models)}
-        configs = [name for name in self._versions("EndpointConfig") if name not in keep]
-        models = [name for name in self._versions("Model") if name not in kept_models]
+        configs = [name for name in self.versions("EndpointConfig") if name not in keep]
+        models = [name for name in self.versions("Model") if name not in kept_models]
         buckets = {*buckets, *(place.bucket for place in map(self.package_of, models) if place)}
         packages = [place for bucket in sorted(buckets) for place in storage.packages_of(self.cloud, self.name, bucket)]
         packages = [place for place in packages if place not in kept_packages]
@@ -102,34 +108,41 @@ class Endpoint:
         return [*(f"configuration {name}" for name in configs), *(f"model {n}" for n in models), *map(str, packages)]
 
     def delete(self, buckets: Iterable[str]) -> list[str]:
+        """Everything but the log and an asynchronous endpoint's answers, which are its users'."""
         state = self.own_state()
         if state and state["EndpointStatus"] in BUSY:  # SageMaker would refuse
             state = self.wait()
         if state:
             self.remove()
-        return [f"endpoint {self.name}"] * bool(state) + self.prune((), buckets)
+        removed = [f"endpoint {self.name}"] * bool(state)
+        removed += [f"alarm {name}" for name in alarms.remove(self.cloud, self.name)]
+        removed += [f"dashboard {name}" for name in dashboard.remove(self.cloud, self.name)]
+        buckets = {*buckets, *(place.bucket for place in map(self.package_of, self.versions("Model")) if place)}
+        for bucket in sorted(buckets):
+            storage.remove(self.cloud, Place(bucket, requests_of(self.name)))
+        return removed + self.prune((), buckets)
 
-    def summary(self) -> dict[str, Any]:
-        state = self.required_state()
-        variant, running = self.variant_of(state["EndpointConfigName"]), (state.get("ProductionVariants") or [{}])[0]
-        limits, package = scaling.current_scaling(self.cloud, self.name), self.package_of(variant.get("ModelName"))
-        return {
-            "name": self.name,
-            "status": state["EndpointStatus"],
-            "failure": state.get("FailureReason"),
-            "version": state["EndpointConfigName"],
-            "instance_type": variant.get("InstanceType"),
-            "instances": running.get("CurrentInstanceCount", 0),
-            "max_instances": limits.max_instances if limits else None,
-            "image": self.container_of(variant.get("ModelName")).get("Image"),
-            "package": str(package) if package else None,
-        }
+    def versions(self, kind: str) -> dict[str, tuple[str, dict[str, str]]]:
+        """The ARN and tags of each Model or EndpointConfig that Tandem made for it, by name."""
+        stem, found = stem_of(self.name), {}
+        for item in self.cloud.each("sagemaker", f"List{kind}s", f"{kind}s", NameContains=stem):
+            name, arn = item[f"{kind}Name"], item[f"{kind}Arn"]
+            if re.fullmatch(stem + "[0-9a-f]{12}", name) and (tags := self.tags(arn)).get(OWNER_TAG) == self.name:
+                found[name] = (arn, tags)
+        return found
 
-    def _versions(self, kind: str) -> list[str]:
-        stem = stem_of(self.name)
-        return [
-            item[f"{kind}Name"]
-            for item in self.cloud.each("sagemaker", f"List{kind}s", f"{kind}s", NameContains=stem)
-            if re.fullmatch(stem + "[0-9a-f]{12}", item[f"{kind}Name"])
-            and self.tags(item[f"{kind}Arn"]).get(OWNER_TAG) == self.name
-        ]
+
+def heading_for(state: State) -> str:
+    """The version that it will serve if nothing fails."""
+    return str((state.get("PendingDeploymentSummary") or {}).get("EndpointConfigName") or state["EndpointConfigName"])
+
+
+def failure_of(state: State | None, version: str) -> str | None:
+    """Why an endpoint that SageMaker has finished with does not serve the version."""
+    if not state:
+        return "it is deleted"
+    if (state["EndpointStatus"], state["EndpointConfigName"]) == ("InService", version):
+        return None
+    return printable(
+        state.get("FailureReason") or f"it is {state['EndpointStatus']} with {state['EndpointConfigName']}"
+    )

@@ -1,6 +1,7 @@
 """Which image runs in a region, and which machine image has the driver for it."""
 
 import re
+from typing import Literal
 
 from tandem.bundle.image import TAG
 from tandem.errors import TandemError, quote
@@ -32,20 +33,28 @@ ACCOUNTS = dict.fromkeys(_USUAL_REGIONS.split(), "763104351884") | {
 }
 _ECR = re.compile(r"\d{12}\.dkr\.ecr(?:-fips)?\.([a-z0-9-]+)\.")
 _OLDEST_LMI = 18
+Host = Literal["djl", "triton", "torchserve"]
+# Each server's repository and tag. All have Python 3.12. PyTorch's short tag names no CUDA: a package brings its own.
+_IMAGES = {
+    "djl": ("djl-inference", TAG),
+    "triton": ("sagemaker-tritonserver", "25.09-py3"),
+    "torchserve": ("pytorch-inference", "2.6.0-gpu-py312"),
+}
 
 
-def image_uri(image: str | None, region: str) -> str:
-    """`image` is an address, or a tag of AWS's LMI image."""
-    image = image or TAG
+def image_uri(image: str | None, region: str, host: Host = "djl") -> str:
+    """`image` is an address, or a tag of AWS's image for the host."""
+    repository, tag = _IMAGES[host]
+    image = image or tag
     if "deepspeed0" in image or ((lmi := re.search(r"-lmi(\d+)\.", image)) and int(lmi[1]) < _OLDEST_LMI):
         raise TandemError(f"--image {quote(image)} is older than LMI {_OLDEST_LMI}, and cannot start code/model.py")
     if "/" in image:
         if (found := _ECR.match(image)) and found[1] != region:
             raise TandemError(f"--image is in {found[1]}, and SageMaker pulls only from its own region, {region}")
         return image
-    if region not in ACCOUNTS:
-        raise TandemError(f"Tandem knows no LMI image in {quote(region)}: give its address with --image")
-    return f"{ACCOUNTS[region]}.dkr.ecr.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}/djl-inference:{image}"
+    if region not in ACCOUNTS or (host == "triton" and region.startswith(("cn-", "us-gov-"))):
+        raise TandemError(f"Tandem knows no {repository} image in {quote(region)}: give its address with --image")
+    return f"{ACCOUNTS[region]}.dkr.ecr.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}/{repository}:{image}"
 
 
 def is_in_ecr(uri: str) -> bool:
@@ -53,7 +62,7 @@ def is_in_ecr(uri: str) -> bool:
 
 
 def ami_for(uri: str) -> str:
-    """A driver older than the image's CUDA ends the container without a log. A tag that names no CUDA is LMI's."""
+    """A driver older than the image's CUDA ends the container without a log. With none in the tag, the newest."""
     found = re.search(r"[-:]cu(\d{3})\b", uri)
     if not found or int(found[1]) >= 130:
         return "al2023-ami-sagemaker-inference-gpu-4-1"

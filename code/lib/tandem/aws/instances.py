@@ -60,3 +60,12 @@ USUAL = [
     for name, each in INSTANCES.items()
     if name.startswith("ml.p") or name.endswith((".2xlarge", ".12xlarge", ".48xlarge"))
 ]
+
+
+def cost(instance_type: str, fewest: int, most: int) -> str:
+    instance, counts = INSTANCES.get(instance_type), sorted({fewest, most})
+    fleet = f"{' to '.join(map(str, counts))} x {instance_type}"
+    if not instance or not instance.usd_per_hour:
+        return f"{fleet}, billed by the hour at a price that Tandem does not know"
+    prices = " to ".join(f"${count * instance.usd_per_hour:.2f}" for count in counts)
+    return f"{fleet}, about {prices} an hour (an estimate for us-east-1)"

@@ -1,12 +1,16 @@
 """Asking an endpoint for text. Nothing is ever sent twice."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from urllib3.exceptions import HTTPError
 
-from tandem.aws.cloud import Cloud, translated
+from tandem.aws.cloud import Cloud, Refused, translated
+from tandem.aws.endpoint import Endpoint, State
+from tandem.aws.history import History
+from tandem.aws.queued import send_queued
 from tandem.bundle.secrets import printable
 from tandem.errors import TandemError, quote
 from tandem.schemas.call import JSON
@@ -14,22 +18,30 @@ from tandem.schemas.call import JSON
 _CUT_SHORT = "the stream ended before its last token; SageMaker ends one after 8 minutes"
 
 
-def ask(cloud: Cloud, name: str, prompt: str, parameters: Mapping[str, Any]) -> bytes:
-    answer = cloud.call("sagemaker-runtime", "InvokeEndpoint", **_request(name, prompt, parameters, False))
+def send(cloud: Cloud, name: str, body: bytes) -> bytes:
+    """Any JSON body, to an endpoint of either kind."""
+    try:
+        answer = cloud.call("sagemaker-runtime", "InvokeEndpoint", EndpointName=name, ContentType=JSON, Body=body)
+    except Refused as error:
+        return send_queued(cloud, _async_state(cloud, name, error), body)
     with translated():
         return bytes(answer["Body"].read())
 
 
-def generate(cloud: Cloud, name: str, prompt: str, parameters: Mapping[str, Any]) -> str:
-    record = _record(ask(cloud, name, prompt, parameters))
-    if not isinstance(text := record.get("generated_text"), str):
-        raise TandemError(f"the endpoint's answer has no generated_text: {quote(record)}")
-    return text
+def generate(cloud: Cloud, name: str, prompt: str, parameters: Mapping[str, Any], adapter: str | None = None) -> str:
+    return _text(send(cloud, name, _body(prompt, parameters, adapter, False)))
 
 
-def stream(cloud: Cloud, name: str, prompt: str, parameters: Mapping[str, Any]) -> Iterator[str]:
-    request = _request(name, prompt, parameters, True)
-    events = cloud.call("sagemaker-runtime", "InvokeEndpointWithResponseStream", **request)["Body"]
+def stream(
+    cloud: Cloud, name: str, prompt: str, parameters: Mapping[str, Any], adapter: str | None = None
+) -> Iterator[str]:
+    """An asynchronous endpoint's text comes in one piece."""
+    request = {"EndpointName": name, "ContentType": JSON, "Body": _body(prompt, parameters, adapter, True)}
+    try:
+        events = cloud.call("sagemaker-runtime", "InvokeEndpointWithResponseStream", **request)["Body"]
+    except Refused as error:
+        yield _text(send_queued(cloud, _async_state(cloud, name, error), _body(prompt, parameters, adapter, False)))
+        return
     try:
         with translated():
             yield from read_tokens(event["PayloadPart"]["Bytes"] for event in events if "PayloadPart" in event)
@@ -64,9 +76,27 @@ def _lines(parts: Iterable[bytes]) -> Iterator[bytes]:
         yield unread
 
 
-def _request(name: str, prompt: str, parameters: Mapping[str, Any], is_stream: bool) -> dict[str, Any]:
-    body = json.dumps({"inputs": prompt, "parameters": parameters, "stream": is_stream})
-    return {"EndpointName": name, "ContentType": JSON, "Body": body.encode()}
+def _async_state(cloud: Cloud, name: str, error: Refused) -> State:
+    """If that is why SageMaker turned the request away. Not asked sooner: most callers may only invoke."""
+    if error.code == "ValidationError":
+        endpoint = Endpoint(cloud, name)
+        with contextlib.suppress(Refused):
+            if (state := endpoint.state()) and state.get("AsyncInferenceConfig"):
+                return state
+            if not state:
+                raise History(endpoint).absence()
+    raise error
+
+
+def _body(prompt: str, parameters: Mapping[str, Any], adapter: str | None, is_stream: bool) -> bytes:
+    body = {"inputs": prompt, "parameters": parameters, "stream": is_stream}
+    return json.dumps(body | ({"adapters": adapter} if adapter else {})).encode()
+
+
+def _text(raw: bytes) -> str:
+    if not isinstance(text := (record := _record(raw)).get("generated_text"), str):
+        raise TandemError(f"the endpoint's answer has no generated_text: {quote(record)}")
+    return text
 
 
 def _record(raw: bytes) -> dict[str, Any]:

@@ -1,30 +1,46 @@
 """An endpoint's container log."""
 
+import contextlib
+import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from typing import Self
 
-from tandem.aws.cloud import Cloud
+from tandem.aws.cloud import Cloud, Refused
 from tandem.bundle.secrets import printable
 
 _LATE_MS = 30_000  # another instance's lines can arrive after newer ones
 _KEPT_LINES = 30
+_CLOCK_ERROR_S = 300
 
 
 def group_of(endpoint: str) -> str:
     return f"/aws/sagemaker/Endpoints/{endpoint}"
 
 
-def streams_of(cloud: Cloud, endpoint: str) -> set[str]:
-    streams = cloud.each("logs", "DescribeLogStreams", "logStreams", logGroupName=group_of(endpoint))
-    return {stream["logStreamName"] for stream in streams}
-
-
 class Tail:
-    def __init__(self, cloud: Cloud, endpoint: str, since_s: float, ignored_streams: Collection[str] = ()) -> None:
-        self._cloud, self._group, self._ignored = cloud, group_of(endpoint), ignored_streams
+    def __init__(self, cloud: Cloud, endpoint: str, since_s: float) -> None:
+        self._cloud, self._group, self._ignored = cloud, group_of(endpoint), set[str]()
         self._start_ms = max(0, int(since_s * 1000))
         self._seen: dict[tuple[str, str], int] = {}
         self.last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+
+    @classmethod
+    def of_recent_lines(cls, cloud: Cloud, endpoint: str) -> Self:
+        return cls(cloud, endpoint, time.time() - _CLOCK_ERROR_S)
+
+    @classmethod
+    def of_new_instances(cls, cloud: Cloud, endpoint: str) -> Self:
+        """The running instances' lines would bury theirs."""
+        tail = cls.of_recent_lines(cloud, endpoint)
+        with contextlib.suppress(Refused):
+            streams = cloud.each("logs", "DescribeLogStreams", "logStreams", logGroupName=group_of(endpoint))
+            tail._ignored = {stream["logStreamName"] for stream in streams}
+        return tail
+
+    def explain(self, reason: str) -> str:
+        lines = [f"  | {line}" for line in self.last_lines]
+        return "\n".join([reason, *["The container's last lines:"] * bool(lines), *lines])
 
     def news(self) -> Iterator[str]:
         """Each line once, safe to print."""

@@ -4,15 +4,17 @@ import difflib
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tandem.aws.fit import Fit, require_fit
 from tandem.aws.instances import INSTANCES
+from tandem.aws.target import Target
 from tandem.bundle.boot import boot
 from tandem.bundle.contents import Contents
 from tandem.bundle.package import Draft
 from tandem.bundle.shape import Shape
+from tandem.bundle.trial import trial_body
 from tandem.bundle.weights import Model, check_public, find_model, is_on_hub
 from tandem.errors import TandemError, quote
 from tandem.models.download import read_json
@@ -30,6 +32,8 @@ _DEGREE, _BATCH_SIZE = "option.tensor_parallel_degree", "option.max_rolling_batc
 class Prepared:
     contents: Contents
     concurrency: int  # how many requests an instance runs at once
+    trial: bytes  # a request that it should answer
+    environment: Mapping[str, str] = field(default_factory=dict)  # what its container needs
 
 
 def open_model(settings: Settings, cloud: "Cloud | None" = None) -> Model:
@@ -45,14 +49,18 @@ def shape_of(model: Model) -> Shape:
     return Shape.parse(read_json(model.folder / "config.json"))
 
 
-def fit_on(instance_type: str, shape: Shape, settings: Settings) -> Fit | None:
-    """None for a type newer than Tandem's table, which is taken on trust."""
-    if instance_type in INSTANCES:
-        return require_fit(shape, settings, INSTANCES[instance_type])
-    if not re.match(r"ml\.(g[7-9]|p5e|p[6-9])", instance_type):
+def check_instance_type(instance_type: str) -> None:
+    if instance_type not in INSTANCES and not re.match(r"ml\.(g[7-9]|p5e|p[6-9])", instance_type):
         close = difflib.get_close_matches(instance_type.lower(), INSTANCES, 1, 0.8)
         advice = f"did you mean {close[0]}?" if close else "`tandem plan` lists them"
-        raise TandemError(f"{quote(instance_type)} is not a GPU instance type that LMI runs on: {advice}")
+        raise TandemError(f"{quote(instance_type)} is not a GPU instance type that Tandem runs on: {advice}")
+
+
+def fit_on(instance_type: str, shape: Shape, settings: Settings) -> Fit | None:
+    """None for a type newer than Tandem's table, which is taken on trust."""
+    check_instance_type(instance_type)
+    if instance_type in INSTANCES:
+        return require_fit(shape, settings, INSTANCES[instance_type])
     log.warning("Warning: Tandem has no figures for %s, and cannot tell whether the model fits.", instance_type)
     return None
 
@@ -81,24 +89,27 @@ def prepare(
     draft: Draft,
     flagged: Collection[str],
     cloud: "Cloud",
-    *,
-    instance_type: str,
-    environment: Mapping[str, str],
-    with_weights: bool,
-    prompt: str | None,
+    target: Target,
     before_work: Callable[[], None],
+    *,
+    with_weights: bool,
+    prompt: str,
+    boots: bool,
+    with_dependencies: bool = True,
 ) -> Prepared:
-    """Quick refusals come first, then `before_work`, then downloads. With no `prompt`, the package is not booted."""
+    """Quick refusals come first, then `before_work`, then downloads."""
     model = open_model(draft.settings, cloud)
-    draft, replicas = size_for(instance_type, draft, model, flagged)
+    draft, replicas = size_for(target.instance_type, draft, model, flagged)
     settings = draft.settings
-    carries = with_weights or not is_on_hub(settings)
+    carries = with_weights or target.network_isolation or not is_on_hub(settings)
     if not carries:
         check_public(settings)
+        if target.subnets:
+            log.warning("Warning: the container must reach the Hub from the VPC. Without a NAT, add --with-weights.")
     before_work()
     draft.check_adapters(model)
-    draft = draft.with_dependencies()
-    if prompt is not None:
-        boot(draft, model, prompt, environment)
+    draft = draft.with_dependencies() if with_dependencies else draft
+    if boots:
+        boot(draft, model, prompt, target.environment)
     batch_size = settings.max_rolling_batch_size if settings.is_rolling else settings.batch_size
-    return Prepared(draft.finish(model if carries else None), replicas * batch_size)
+    return Prepared(draft.finish(model if carries else None), replicas * batch_size, trial_body(settings.task, prompt))

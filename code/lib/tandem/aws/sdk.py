@@ -47,21 +47,15 @@ def sagemaker_model(
     session = arguments.pop("sagemaker_session", None) or Session(default_bucket=bucket)
     cloud, environment = Cloud(session=session.boto_session), arguments.get("env") or {}
     uri = images.image_uri(arguments.pop("image_uri", None), cloud.region)
+    is_isolated = bool(arguments.get("enable_network_isolation"))
+    target = Target("model", role, bucket, instance_type, network_isolation=is_isolated, environment=environment)
 
     def check_target() -> None:
-        Target("model", role, bucket, instance_type, environment=environment).check(cloud.region)
+        target.check(cloud.region)
         check_account(cloud, role, bucket)
 
-    contents = prepare(
-        Draft.review(opened),
-        opened.flagged,
-        cloud,
-        instance_type=instance_type,
-        environment=environment,
-        with_weights=with_weights or bool(arguments.get("enable_network_isolation")),
-        prompt=prompt,
-        before_work=check_target,
-    ).contents
+    choices: dict[str, Any] = {"with_weights": with_weights, "prompt": prompt or "", "boots": prompt is not None}
+    contents = prepare(Draft.review(opened), opened.flagged, cloud, target, check_target, **choices).contents
     place = storage.Place(bucket, f"tandem-sdk/{contents[MANIFEST].digest[-16:]}/")
     if not storage.listing(cloud, place):
         with tempfile.TemporaryDirectory() as scratch:

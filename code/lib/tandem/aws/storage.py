@@ -99,13 +99,17 @@ def model_on_s3(cloud: Cloud, settings: Settings) -> Model:
     return Model(folder, lambda: {name: files[name] for name in names}, with_code)
 
 
+def encryption(kms_key: str | None) -> dict[str, str]:
+    return {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+
+
 def upload(cloud: Cloud, contents: Mapping[str, File], to: Place, kms_key: str | None, earlier: Place | None) -> None:
     """Skips what is there. A large file that the `earlier` package has too is copied within S3."""
     present = listing(cloud, to)
     missing = {name: file for name, file in contents.items() if name not in present or present[name].size != file.size}
     if not missing:
         return
-    extra = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+    extra = encryption(kms_key)
     known = _digests(cloud, earlier) if earlier else {}
 
     def source_of(file: File) -> Place | None:

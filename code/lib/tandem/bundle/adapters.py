@@ -28,7 +28,7 @@ def is_adapter_file(name: str) -> bool:
 def gather_adapters(root: Path, report: Report) -> Contents:
     if (root / FOLDER / _CONFIG).is_file():
         report.fault(FOLDER, f"each adapter needs a folder of its own, as in {FOLDER}/NAME/{_CONFIG}")
-    found = {}
+    found: Contents = {}
     for folder in sorted(filter(Path.is_dir, root.glob(f"{FOLDER}/[!.]*"))):
         place = f"{FOLDER}/{folder.name}"
         weights = next((name for name in _WEIGHTS if (folder / name).is_file()), _WEIGHTS[0])

@@ -34,10 +34,10 @@ def check_destination(out: Path, bundle: Path) -> None:
     if out.name.lower().endswith(SUFFIXES):
         return
     if out.suffix.lower() in (".zip", ".tar", ".gz") or out.is_file():
-        raise TandemError(f"--out {out}: SageMaker reads only .tar.gz archives")
+        raise TandemError(f"{out}: SageMaker reads only .tar.gz archives")
     is_replaceable = (out / MANIFEST).is_file() and not bundle.is_relative_to(out.resolve())
     if out.is_dir() and any(out.iterdir()) and not is_replaceable:
-        raise TandemError(f"--out {out}: the folder is not empty, and is not an earlier package")
+        raise TandemError(f"{out}: the folder is not empty, and is not an earlier package")
 
 
 def _write_archive(contents: Mapping[str, File], path: Path) -> None:

@@ -50,6 +50,9 @@ def boot(draft: Draft, model: Model, prompt: str, environment: Mapping[str, str]
         options = properties.as_options(properties.read(folder)) | _ON_ANY_MACHINE
         options |= {"model_id": str(small), "tensor_parallel_degree": str(degree)}
 
+        # The SSH helper would install and open an sshd on this machine, and the debugger would dial its IDE.
+        variables["START_SSH"], options["debug"] = "false", ""
+
         before = _freeze(folder)
         body = trial_body(draft.settings.task, prompt).decode()
         fault = _probe(json.dumps([str(folder), options, variables, body]), scratch)

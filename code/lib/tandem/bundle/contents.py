@@ -67,10 +67,10 @@ def gather(folder: Path, skip: Callable[[Path], bool] = lambda _: False, under: 
     return {under + path.relative_to(folder).as_posix(): File.at(path) for path in walk(folder, (folder.resolve(),))}
 
 
-def with_manifest(contents: Mapping[str, File]) -> Contents:
+def with_manifest(contents: Mapping[str, File], more: Mapping[str, object] | None = None) -> Contents:
     """The manifest names every other file's digest, so its own digest identifies the package."""
     digests = {name: file.digest for name, file in contents.items() if name != MANIFEST}
-    manifest = {"format": FORMAT_VERSION, "tandem": __version__, "files": digests}
+    manifest = {**(more or {}), "format": FORMAT_VERSION, "tandem": __version__, "files": digests}
     return {**contents, MANIFEST: File.of(json.dumps(manifest, indent=1, sort_keys=True).encode() + b"\n")}
 
 

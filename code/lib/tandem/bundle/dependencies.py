@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Collection
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
@@ -24,6 +26,11 @@ log = logging.getLogger(__name__)
 # Each says when or where the package was installed.
 _TRACES = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json", "uv_build.json")
 _FOR_IMAGE = ("--python-version", image.PYTHON, "--python-platform", image.PLATFORM)
+_FOR_EXPORTS = ("--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_35")  # Ubuntu 22.04 or later
+_SERVERS_OWN = (
+    "numpy",
+    "setuptools",
+)  # Triton's backend is built on its NumPy, and TorchServe starts through the other
 
 
 def for_image(requirements: Requirements, bundle: Path) -> Path:
@@ -36,6 +43,14 @@ def for_image(requirements: Requirements, bundle: Path) -> Path:
                     f" pin another version of {installed.name}"
                 )
     return folder
+
+
+def for_export(text: str, beside_torch: Collection[str], folder: Path) -> Path:
+    """From an export's requirements file, for an image that lacks them. A lower bound means LMI's version."""
+    versions, lines = image.VERSIONS | {"torchaudio": image.VERSIONS["torch"]}, text.splitlines()
+    names = re.findall(r"^\s*(torch|transformers)\s*>=[0-9. ]+\s*$", text, re.MULTILINE)
+    pins = [f"{name}=={versions[name]}" for name in (*names, *(beside_torch if "torch" in names else ()))]
+    return _install(Requirements([*lines, *pins]), folder, _FOR_EXPORTS, _SERVERS_OWN)
 
 
 def for_this_machine(requirements: Requirements, bundle: Path) -> Path:
@@ -54,13 +69,15 @@ def foreign_builds(folder: Path) -> list[Distribution]:
     return sorted(filter(is_foreign, distributions(path=[str(folder)])), key=lambda each: each.name)
 
 
-def _install(requirements: Requirements, bundle: Path, target: tuple[str, ...]) -> Path:
+def _install(
+    requirements: Requirements, bundle: Path, target: tuple[str, ...], present: Collection[str] = image.PACKAGES
+) -> Path:
     text = "\n".join([*requirements.sources, *requirements.lines])
 
     def fill(folder: Path) -> None:
         log.info("Fetching the requirements for %s, once.", "the image" if target else "this machine")
         with tempfile.TemporaryDirectory() as scratch:
-            (excluded := Path(scratch) / "excluded.txt").write_text("\n".join(sorted(image.PACKAGES)))
+            (excluded := Path(scratch) / "excluded.txt").write_text("\n".join(sorted(present)))
             command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-config", "--color", "never"]
             command += ["--python", sys.executable, "--target", str(folder), "--link-mode", "copy", *target]
             command += ["--excludes", str(excluded), "--requirements", "-"]
@@ -74,4 +91,4 @@ def _install(requirements: Requirements, bundle: Path, target: tuple[str, ...]) 
             path.unlink(missing_ok=True)
 
     platform = target or (sys.version_info[:2], sysconfig.get_platform())
-    return cached_folder("requirements", [text, requirements.wheels, platform, sorted(image.PACKAGES)], fill)
+    return cached_folder("requirements", [text, requirements.wheels, platform, sorted(present)], fill)

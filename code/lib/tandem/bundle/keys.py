@@ -8,6 +8,7 @@ from tandem import properties
 from tandem.bundle.folder import Bundle
 from tandem.bundle.report import Report
 from tandem.bundle.secrets import is_secret
+from tandem.debug.patience import with_patience
 from tandem.errors import TandemError, quote
 from tandem.properties import FILE_NAME
 from tandem.settings import Settings
@@ -71,7 +72,7 @@ def review_properties(bundle: Bundle, report: Report, is_final: bool) -> dict[st
             if by_java.get(key) != clean[key]:
                 seen = f"as {quote(by_java[key])}" if key in by_java else "not at all (a byte-order mark, or UTF-16)"
                 report.fault(place(key), f"Java reads {key} {seen}: `tandem package` writes the file as Java needs it")
-    return _DEFAULTS | clean
+    return with_patience(_DEFAULTS | clean)
 
 
 def _clean(key: str, value: str) -> str:

@@ -62,6 +62,11 @@ class Draft:
         merged = {**self.properties, **values}
         return replace(self, properties={key: value for key, value in merged.items() if value is not None})
 
+    def without(self, output: Path | None) -> Self:
+        """A file that the command itself writes, which would change the package each time."""
+        path = output and output.resolve()
+        return replace(self, files={name: file for name, file in self.files.items() if not path or file.path != path})
+
     def with_dependencies(self) -> Self:
         """They go in code/lib, and the requirements file goes, so that DJL never runs pip."""
         files = {name: file for name, file in self.files.items() if not _is_for_pip(name)}

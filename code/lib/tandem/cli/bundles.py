@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tandem.bundle.folder import LIBRARY, Bundle, create_bundle, update_library
-from tandem.cli.cloud_flags import with_trial
+from tandem.cli.cloud_flags import with_dependencies, with_trial
 from tandem.cli.flags import FOLDER, with_bundle
 
 _IS_ARCHIVE = "tandem.is_archive"
@@ -83,7 +83,7 @@ def check(
     "--out", type=click.Path(path_type=Path), default="model.tar.gz", help="An archive, or without .tar.gz a folder."
 )
 @click.option("--with-weights", is_flag=True, help="Carry a Hub model too. One in a folder or on S3 always travels.")
-@click.option("--dependencies/--no-dependencies", default=True, help="Carry the requirements, or leave them to pip.")
+@with_dependencies
 @with_bundle
 def package(bundle: Bundle, out: Path, with_weights: bool, dependencies: bool) -> None:
     """Write what an endpoint runs: the bundle, Tandem, and all that the image lacks."""

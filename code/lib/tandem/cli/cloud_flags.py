@@ -1,11 +1,21 @@
 """Flags that the commands for SageMaker share."""
 
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import click
 
 from tandem.cli.flags import Command
 
+if TYPE_CHECKING:
+    from tandem.aws.endpoint import Endpoint
+
 with_region = click.option("--region", help="The AWS region. Else the profile's, or AWS_DEFAULT_REGION.")
 with_yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+with_dependencies = click.option(
+    "--dependencies/--no-dependencies", default=True, help="Carry the requirements, or leave them to the image."
+)
 
 
 def as_mapping(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -30,6 +40,22 @@ def with_trial(command: Command) -> Command:
     ):
         command = option(command)
     return command
+
+
+def open_endpoint(name: str, region: str | None) -> "Endpoint":
+    from tandem.aws.cloud import Cloud
+    from tandem.aws.endpoint import Endpoint
+
+    return Endpoint(Cloud(region), name)
+
+
+@contextlib.contextmanager
+def interruptible(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo(f"\nInterrupted. SageMaker goes on with what it began, and bills for it. {advice}", err=True)
+        raise SystemExit(130) from None
 
 
 def confirm(question: str, is_agreed: bool) -> None:

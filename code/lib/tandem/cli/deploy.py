@@ -1,14 +1,31 @@
 """Commands that choose an instance, and put a bundle on it."""
 
 import json
-from typing import Any
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tandem.aws import instances
 from tandem.bundle.folder import Bundle
-from tandem.cli.cloud_flags import as_mapping, confirm, with_region, with_trial, with_yes
-from tandem.cli.flags import FOLDER, with_bundle
+from tandem.cli.cloud_flags import (
+    as_mapping,
+    confirm,
+    interruptible,
+    with_dependencies,
+    with_region,
+    with_trial,
+    with_yes,
+)
+from tandem.cli.debug import with_debugger
+from tandem.cli.flags import FOLDER, with_bundle, with_model_flags
+
+if TYPE_CHECKING:
+    from tandem.aws.cloud import Cloud
+    from tandem.aws.deploy import Prepare
+    from tandem.aws.target import Target
 
 _COUNT = click.IntRange(1)
 _COLUMNS = {
@@ -62,14 +79,16 @@ def plan(bundle: Bundle, instance_type: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("bundle", type=FOLDER, required=False)
+@click.argument("bundle", metavar="[BUNDLE_OR_EXPORT]", type=click.Path(path_type=Path), required=False)
 @click.option("--name", required=True, help="The endpoint's name.")
 @click.option("--role", metavar="ARN", required=True, help="The role that SageMaker runs the container as.")
 @click.option("--bucket", required=True, help="An S3 bucket in the region, for the package.")
 @with_region
 @click.option("--instance-type", metavar="TYPE", default=instances.DEFAULT, help="`tandem plan` lists them.")
-@click.option("--instances", type=_COUNT, default=1, help="How many; with autoscaling, the fewest.")
-@click.option("--max-instances", type=_COUNT, help="Scale automatically, up to this many.")
+@click.option(
+    "--instances", "min_instances", type=click.IntRange(0), help="How many, or the fewest. Else 1, or --async's 0."
+)
+@click.option("--max-instances", type=_COUNT, help="Scale automatically, up to this many. Equal to --instances, stop.")
 @click.option("--target-concurrency", type=_COUNT, help="Requests an instance at which to scale. Else half its batch.")
 @click.option(
     "--routing",
@@ -81,54 +100,86 @@ def plan(bundle: Bundle, instance_type: str | None, as_json: bool) -> None:
 @click.option("--network-isolation", is_flag=True, help="Give the container no network. Implies --with-weights.")
 @click.option("--s3-kms-key", metavar="KEY", help="Encrypt the package with this key.")
 @click.option("--volume-kms-key", metavar="KEY", help="Encrypt the instances' storage volumes with this key.")
-@click.option("--image", metavar="URI_OR_TAG", help="Your own image, or another tag of LMI.")
+@click.option("--image", metavar="URI_OR_TAG", help="Your own image, or another tag of AWS's.")
 @click.option("--registry-credentials", metavar="ARN", help="A Lambda function that logs in to a private registry.")
 @click.option("--ami", help="An InferenceAmiVersion. Else the one for the CUDA in the image's tag.")
 @click.option("--tag", "tags", metavar="KEY=VALUE", multiple=True, callback=as_mapping, help="Repeatable.")
 @click.option("--with-weights", is_flag=True, help="Upload a Hub model, instead of having each instance download it.")
+@with_dependencies
+@click.option("--async", "is_async", is_flag=True, help="Queue requests through S3, and scale to zero instances.")
+@click.option("--canary", is_flag=True, help="Shift an update's traffic in two steps, and undo it on an alarm.")
+@click.option("--canary-minutes", type=click.IntRange(1, 60), default=10, help="How long each step is watched.")
+@click.option("--alarm", "alarms", metavar="NAME", multiple=True, help="An alarm of yours for --canary. Repeatable.")
+@click.option("--keep", type=click.IntRange(0), default=3, help="How many earlier versions stay, for rollback.")
+@click.option("--dashboard/--no-dashboard", default=True, help="Give the endpoint a CloudWatch dashboard.")
+@click.option("--ssh", is_flag=True, help="Run sagemaker-ssh-helper, for `tandem ssh`. --debug implies it.")
+@with_debugger
 @with_trial
 @click.option("--dry-run", is_flag=True, help="Print the calls that would change AWS, as JSON lines, and make none.")
+@click.option(
+    "--template",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a CloudFormation template, and the package beside it. Implies --dry-run.",
+)
 @with_yes
-@with_bundle
-def deploy(
-    bundle: Bundle,
-    region: str | None,
-    with_weights: bool,
-    prompt: str,
-    boots: bool,
-    dry_run: bool,
-    yes: bool,
-    **fields: Any,
-) -> None:
-    """Check a bundle, and create or update a SageMaker endpoint with it.
+@with_model_flags
+def deploy(region: str | None, dry_run: bool, template: Path | None, yes: bool, **flags: Any) -> None:
+    """Check a bundle, and create or update a SageMaker endpoint with it. An export goes to its own server's image.
 
-    The flags describe the whole endpoint, so repeat them all when you update it.
+    The flags describe the whole endpoint, so repeat them all when you update it. Only autoscaling stays by itself.
     """
+    from tandem.aws import deploy
     from tandem.aws.cloud import Cloud
-    from tandem.aws.deploy import deploy
     from tandem.aws.target import Target
 
-    target = Target(**fields | {"bucket": fields["bucket"].removeprefix("s3://").rstrip("/")})
-    try:
-        outcome = deploy(
-            bundle,
-            target,
-            Cloud(region, dry_run),
-            with_weights=with_weights,
-            prompt=prompt,
-            boots=boots,
-            confirm=lambda: confirm("Deploy?", yes),
-        )
-    except KeyboardInterrupt:
-        click.echo(
-            "\nInterrupted. SageMaker goes on with what it began, and bills for it. Run the same command to pick up,"
-            f" or `tandem delete {target.name} --bucket {target.bucket}` to remove everything.",
-            err=True,
-        )
-        raise SystemExit(130) from None
+    flags["bucket"] = flags["bucket"].removeprefix("s3://").rstrip("/")
+    target = Target(**{field.name: flags.pop(field.name) for field in fields(Target) if field.name in flags})
+    cloud = Cloud(region, dry_run or bool(template))
+    leave = f"`tandem delete {target.name} --bucket {target.bucket}` to remove everything"
+    with interruptible(f"Run the same command to pick up, or {leave}."):
+        target, prepare = _source(target, cloud, template, **flags)
+        outcome = deploy.deploy(prepare, target, cloud, lambda: confirm("Deploy?", yes), template)
     if outcome == "unchanged":
-        click.echo(f"Nothing changed: {target.name} runs this version already.", err=dry_run)
-    elif dry_run:
+        click.echo(f"Nothing changed: {target.name} runs this version already.", err=cloud.is_dry_run)
+    elif cloud.is_dry_run:
         click.echo(f"This was a dry run: {target.name} would be {outcome}.", err=True)
     else:
-        click.echo(f"{outcome.capitalize()} {target.name}. Try `tandem invoke {target.name} 'Hello'`.")
+        example = "'Hello'" if target.host == "djl" else "--raw BODY"
+        click.echo(f"{outcome.capitalize()} {target.name}. Try `tandem invoke {target.name} {example}`.")
+
+
+def _source(
+    target: "Target",
+    cloud: "Cloud",
+    template: Path | None,
+    *,
+    bundle: Path | None,
+    model: str | None,
+    tensor_parallel: str | None,
+    pairs: list[str],
+    with_weights: bool,
+    dependencies: bool,
+    ssh: bool,
+    prompt: str,
+    boots: bool,
+) -> tuple["Target", "Prepare"]:
+    """What the bundle or the export adds to the target, and how it becomes a package."""
+    from tandem.aws.exports import find_export, prepare_export
+    from tandem.aws.prepare import prepare
+    from tandem.aws.ssh_deploy import with_access
+    from tandem.bundle.package import Draft
+
+    if bundle and (export := find_export(bundle)):
+        if model or tensor_parallel or pairs or with_weights:
+            raise click.UsageError("an export has its model and settings in it: give them to `tandem export`")
+        if ssh:
+            raise click.UsageError("--ssh and --debug are for a bundle, and not for an export")
+        target = replace(target, host=export.manifest.host)
+        return target, partial(prepare_export, export, target, prompt, dependencies)
+    opened = Bundle.open(bundle, model, tensor_parallel, pairs)
+    draft, target = with_access(Draft.review(opened).without(template), target, cloud, ssh)
+    if draft.settings.debug:  # whatever autoscaling the endpoint had
+        target = replace(target, min_instances=1, max_instances=1)
+    choices: dict[str, Any] = {"with_weights": with_weights, "with_dependencies": dependencies, "boots": boots}
+    return target, partial(prepare, draft, opened.flagged, cloud, target, prompt=prompt, **choices)

@@ -3,24 +3,14 @@
 import json
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from tandem.cli.cloud_flags import confirm, with_region, with_yes
+from tandem.cli.cloud_flags import confirm, open_endpoint, with_region, with_yes
 from tandem.errors import BadRequest
 
-if TYPE_CHECKING:
-    from tandem.aws.endpoint import Endpoint
-
 _FOLLOW_EVERY_S = 2
-
-
-def _open(name: str, region: str | None) -> "Endpoint":
-    from tandem.aws.cloud import Cloud
-    from tandem.aws.endpoint import Endpoint
-
-    return Endpoint(Cloud(region), name)
 
 
 @click.command()
@@ -34,8 +24,12 @@ def _open(name: str, region: str | None) -> "Endpoint":
 @click.option("--seed", type=int)
 @click.option("--stop", "stop_sequences", metavar="TEXT", multiple=True, help="Stop before this. Repeatable.")
 @click.option("--stream/--no-stream", default=True, help="Print tokens as they come, or what postprocess returns.")
+@click.option("--adapter", metavar="NAME", help="One of the bundle's adapters.")
+@click.option("--raw", is_flag=True, help="Send PROMPT as the whole JSON body, and print the answer as it is.")
 @with_region
-def invoke(name: str, prompt: str, stream: bool, region: str | None, **given: Any) -> None:
+def invoke(
+    name: str, prompt: str, stream: bool, adapter: str | None, raw: bool, region: str | None, **given: Any
+) -> None:
     """Have the endpoint NAME continue PROMPT. With none, or -, it is read from standard input."""
     from tandem.aws import invoke
     from tandem.engine.request import Parameters
@@ -47,7 +41,11 @@ def invoke(name: str, prompt: str, stream: bool, region: str | None, **given: An
         prompt = decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n")
     if not prompt:
         raise BadRequest("the prompt is empty")
-    request = (_open(name, region).cloud, name, prompt, parameters)
+    cloud = open_endpoint(name, region).cloud
+    if raw:
+        click.echo(invoke.send(cloud, name, prompt.encode()))
+        return
+    request = (cloud, name, prompt, parameters, adapter)
     for text in invoke.stream(*request) if stream else [invoke.generate(*request)]:
         print(text, end="", flush=True)
     print()
@@ -58,13 +56,13 @@ def invoke(name: str, prompt: str, stream: bool, region: str | None, **given: An
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 @with_region
 def status(name: str, as_json: bool, region: str | None) -> None:
-    """Show what the endpoint NAME runs, and how it is. The exit status is 1 if it has failed."""
+    """Show what the endpoint NAME runs, its latest figures and its versions. The exit status is 1 if it has failed."""
+    from tandem.aws.status import as_text, summary
     from tandem.bundle.secrets import printable
 
-    summary = _open(name, region).summary()
-    lines = [f"{key.replace('_', ' '):15}{value}" for key, value in summary.items() if value is not None]
-    click.echo(json.dumps(summary, indent=1) if as_json else printable("\n".join(lines)))
-    if summary["status"].endswith("Failed"):
+    found = summary(open_endpoint(name, region))
+    click.echo(json.dumps(found, indent=1) if as_json else printable(as_text(found)))
+    if found["status"].endswith("Failed"):
         raise SystemExit(1)
 
 
@@ -75,9 +73,10 @@ def status(name: str, as_json: bool, region: str | None) -> None:
 @with_region
 def logs(name: str, since: int, follow: bool, region: str | None) -> None:
     """Print the container log of the endpoint NAME, which outlives the endpoint."""
+    from tandem.aws.history import History
     from tandem.aws.logs import Tail
 
-    endpoint = _open(name, region)
+    endpoint = open_endpoint(name, region)
     tail = Tail(endpoint.cloud, name, time.time() - 60 * since)
     try:
         while True:
@@ -89,7 +88,8 @@ def logs(name: str, since: int, follow: bool, region: str | None) -> None:
     except KeyboardInterrupt:
         return
     if not tail.last_lines:
-        endpoint.required_state()
+        if not endpoint.state():
+            raise History(endpoint).absence()
         click.echo(f"{name} has logged nothing in the last {since} minutes.", err=True)
 
 
@@ -99,9 +99,9 @@ def logs(name: str, since: int, follow: bool, region: str | None) -> None:
 @with_region
 @with_yes
 def delete(name: str, bucket: str | None, region: str | None, yes: bool) -> None:
-    """Remove the endpoint NAME, with the models, configurations and packages that Tandem made for it."""
-    endpoint = _open(name, region)
+    """Remove the endpoint NAME, with its versions, packages, alarms and dashboard."""
+    endpoint = open_endpoint(name, region)
     endpoint.own_state()
-    confirm(f"Delete {name} in {endpoint.cloud.region}, and its packages?", yes)
+    confirm(f"Delete {name} in {endpoint.cloud.region}, and all its versions?", yes)
     removed = endpoint.delete([bucket.removeprefix("s3://").rstrip("/")] if bucket else [])
     click.echo("\n".join(f"Deleted {each}" for each in removed) or f"Tandem has nothing for {name} in this region.")

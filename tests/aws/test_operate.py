@@ -1,0 +1,236 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.bundles import slow, tandem
+from support.fake_aws import BUCKET, IAM
+from tandem.aws.history import Record
+from tandem.aws.target import Scaling
+from tandem.errors import TandemError
+
+SCALED = "endpoint/demo/variant/AllTraffic"
+VARIANT = {
+    "ServiceNamespace": "sagemaker",
+    "ResourceId": SCALED,
+    "ScalableDimension": "sagemaker:variant:DesiredInstanceCount",
+}
+OTHER_TYPE = ("--instance-type", "ml.g6.2xlarge")
+
+
+def run(command, *flags, status=0):
+    return tandem(command, "demo", "--yes", *flags, status=status).text
+
+
+def release(aws):
+    return aws.serving("demo")[1]["PrimaryContainer"]["Environment"]["RELEASE"]
+
+
+def status():
+    return json.loads(tandem("status", "demo", "--json").stdout)
+
+
+def test_a_first_week(aws, deploy):
+    deploy("--env", "RELEASE=a", "--instances", 2, "--max-instances", 5, "--target-concurrency", 7)
+    aws.resize("demo", 4)
+    deploy("--env", "RELEASE=b", "--tag", "team=search", "-o", "option.dtype=fp32", *OTHER_TYPE)
+    scaled = {"scaling": {SCALED: (2, 5)}}
+    assert aws.resources() == aws.with_versions(2) | scaled and (release(aws), aws.size("demo")) == ("b", 4)
+
+    assert "serves version 1" in run("rollback")
+    assert aws.resources() == aws.with_versions(2) | scaled and (release(aws), aws.size("demo")) == ("a", 4)
+    assert "has no earlier version" in run("rollback", status=1)
+
+    running = aws.resources()
+    assert "Paused demo" in run("pause") and "paused already" in run("pause")
+    assert aws.resources() == {kind: names for kind, names in running.items() if kind not in ("endpoints", "scaling")}
+    found = status()
+    assert (found["status"], found["instances"], found["max_instances"]) == ("Paused", 0, 5)
+    assert [(each["number"], each["rolled_back"]) for each in found["versions"]] == [(2, True), (1, False)]
+    for command in (["invoke", "demo", "Hi"], ["rollback", "demo"]):
+        assert "demo is paused: `tandem resume demo`" in tandem(*command, status=1).text
+
+    assert "$3.04 to $7.60 an hour" in tandem("resume", "demo", input="n\n", status=1).text
+    assert "Resumed demo" in run("resume") and "running already" in run("resume")
+    assert aws.resources() == running and release(aws) == "a"
+    assert aws.made("PutScalingPolicy")[-1]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 7
+    tags = {tag["Key"]: tag["Value"] for tag in aws.made("CreateEndpoint")[-1]["Tags"]}
+    assert tags == {"team": "search", "tandem:endpoint": "demo"}
+
+    run("pause")
+    run("delete")
+    assert aws.resources() == {} and "no version of demo" in run("resume", status=1)
+
+
+@pytest.mark.slow
+def test_a_rollback_never_returns_to_a_version_that_one_left(aws, deploy):
+    for name in "abc":
+        deploy("--env", f"RELEASE={name}")
+    run("rollback")
+    deploy("--env", "RELEASE=d")
+    seen = [run("rollback") and release(aws) for _ in range(2)]
+    assert [*seen, run("rollback", "--to", 3) and release(aws)] == ["b", "a", "c"]
+    assert "those kept are 4, 3, 2, 1" in run("rollback", "--to", 9, status=1)
+    aws.calls.clear()
+    deploy("--env", "RELEASE=a", "--keep", 1)
+    assert not aws.made("PutObject", "CreateModel") and aws.resources() == aws.with_versions(2)
+    assert run("rollback") and release(aws) == "c"
+    assert "current" in tandem("status", "demo").stdout.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_failed_rollback_resume_or_deployment_loses_nothing(aws, deploy):
+    deploy("--env", "RELEASE=a", "--max-instances", 3)
+    deploy("--env", "RELEASE=b", *OTHER_TYPE)
+    running, versions = aws.resources(), status()["versions"]
+    aws.failure = "no capacity"
+    assert "did not go to version 1: no capacity" in run("rollback", status=1)
+    assert (aws.resources(), status()["versions"]) == (running, versions)
+
+    run("pause")
+    paused, aws.failure = aws.resources(), "no capacity"
+    assert "still paused" in run("resume", status=1) and aws.resources() == paused
+    aws.failure = "no capacity"
+    assert "`tandem resume demo` starts" in deploy("--env", "RELEASE=c", status=1).text and aws.resources() == paused
+    deploy("--env", "RELEASE=c")
+    assert aws.resources() == aws.with_versions(3) | {"scaling": {SCALED: (1, 3)}}
+
+
+@pytest.mark.parametrize(
+    ("command", "step"),
+    [
+        *(slow("rollback", step) for step in ("DeregisterScalableTarget", "FilterLogEvents", "PutScalingPolicy")),
+        *(slow("pause", step) for step in ("DeregisterScalableTarget", "DeleteEndpoint")),
+        *(slow("resume", step) for step in ("FilterLogEvents", "PutScalingPolicy")),
+    ],
+)
+def test_ctrl_c_loses_neither_the_version_nor_the_autoscaling(aws, deploy, command, step):
+    deploy("--env", "RELEASE=a", "--max-instances", 3)
+    deploy("--env", "RELEASE=b", *OTHER_TYPE)
+    if command == "resume":
+        run("pause")
+    aws.polls = 4
+    aws.interrupt_at(step)
+    assert "Interrupted" in run(command, status=130)
+    run(command, *["--to", 1] * (command == "rollback"))
+    if command == "pause":
+        run("resume")
+    assert aws.resources() == aws.with_versions(2) | {"scaling": {SCALED: (1, 3)}}
+    assert (status()["max_instances"], release(aws)) == (3, "a" if command == "rollback" else "b")
+
+
+@pytest.mark.slow
+def test_autoscaling_set_up_by_hand_survives_an_update_and_is_never_dropped(aws, deploy):
+    deploy()
+    scaling = aws.client("application-autoscaling")
+    scaling.register_scalable_target(**VARIANT, MinCapacity=1, MaxCapacity=9)
+    scaling.put_scaling_policy(
+        **VARIANT, PolicyName="mine", PolicyType="StepScaling", StepScalingPolicyConfiguration={}
+    )
+    aws.resize("demo", 6)
+    deploy("--env", "RELEASE=b")
+    aws.calls.clear()
+    assert all("deregister it first" in text for text in (deploy(*OTHER_TYPE, status=1).text, run("pause", status=1)))
+    assert aws.changes_made() == [] and (aws.resources()["scaling"], aws.size("demo")) == ({SCALED: (1, 9)}, 6)
+
+
+def test_a_canary_is_undone_by_an_alarm(aws, deploy):
+    canary = ("--instances", 2, "--canary", "--canary-minutes", 5)
+    deploy(*canary, "--env", "RELEASE=a")
+    before, watch = aws.resources(), aws.client("cloudwatch")
+
+    def raise_alarm(operation):
+        if operation == "UpdateEndpoint":
+            watch.set_alarm_state(AlarmName="tandem/demo/errors", StateValue="ALARM", StateReason="500s")
+
+    aws.before_call = raise_alarm
+    text = deploy(*canary, "--env", "RELEASE=b", status=1).text
+    assert "tandem/demo/errors" in text and "is still serving" in text and aws.resources() == before
+
+    aws.before_call = lambda _: None
+    watch.put_metric_alarm(**aws.made("PutMetricAlarm")[0] | {"AlarmName": "mine"})
+    deploy(*canary, "--alarm", "mine", "--env", "RELEASE=b")
+    assert aws.resources() == aws.with_versions(2) | {"alarms": {"mine"}} and release(aws) == "b"
+    guards = aws.made("UpdateEndpoint")[-1]["DeploymentConfig"]
+    assert {"AlarmName": "mine"} in guards["AutoRollbackConfiguration"]["Alarms"]
+    assert guards["BlueGreenUpdatePolicy"]["TrafficRoutingConfiguration"] == {
+        "Type": "CANARY",
+        "CanarySize": {"Type": "INSTANCE_COUNT", "Value": 1},
+        "WaitIntervalInSeconds": 300,
+    }
+    watch.set_alarm_state(AlarmName="mine", StateValue="ALARM", StateReason="slow")
+    assert "raised already" in deploy(*canary, "--alarm", "mine", status=1).text
+
+
+def test_an_asynchronous_endpoint_scales_to_zero_and_wakes(aws, deploy):
+    assert "0 to 1 x ml.g5.2xlarge" in deploy("--async", "--s3-kms-key", "alias/s3").text
+    idle = {"scaling": {SCALED: (0, 1)}, "alarms": {"tandem/demo/backlog"}}
+    assert aws.resources() == aws.with_versions(1) | idle
+    policies = aws.client("application-autoscaling").describe_scaling_policies(**VARIANT)["ScalingPolicies"]
+    arns, (alarm,) = {each["PolicyType"]: each["PolicyARN"] for each in policies}, aws.made("PutMetricAlarm")
+    assert (alarm["MetricName"], alarm["AlarmActions"]) == ("HasBacklogWithoutCapacity", [arns["StepScaling"]])
+    assert {call["SSEKMSKeyId"] for call in aws.made("PutObject")} == {"alias/s3"}
+
+    aws.resize("demo", 0)
+    aws.container = lambda body: (200, json.dumps({"generated_text": json.loads(body)["inputs"][::-1]}).encode())
+    result = tandem("invoke", "demo", "été!")
+    assert result.stdout == "!été\n" and "No instance is running" in result.text
+    aws.container = lambda _: (400, b"the prompt is too long")
+    assert "the endpoint failed: the prompt is too long" in tandem("invoke", "demo", "Hi", "--no-stream", status=1).text
+
+    aws.calls.clear()
+    assert "Nothing changed" in deploy("--async", "--s3-kms-key", "alias/s3").text
+    assert "demo is asynchronous" in deploy(status=1).text and not aws.made("InvokeEndpointAsync")
+    assert aws.resources() == aws.with_versions(1) | idle
+
+    aws.interrupt_at("GetObject")
+    tandem("invoke", "demo", "Hi", status=1)
+    aws.client("s3").put_object(Bucket=BUCKET, Key="tandem-async/demo/answers/unread.out", Body=b"")
+    run("delete")
+    assert aws.resources() == {"packages": {"tandem-async/demo/answers"}}
+
+
+def test_a_container_that_is_still_loading_is_asked_again(aws, deploy):
+    aws.model_error, aws.model_status = "timed out", 0
+
+    def finish_loading(operation):
+        if len(aws.made("InvokeEndpoint")) == 2:
+            aws.model_error = None
+
+    aws.before_call = finish_loading
+    assert "Created demo" in deploy().text and len(aws.made("InvokeEndpoint")) == 3
+
+
+@pytest.mark.slow
+def test_the_deployer_s_policies_allow_each_call_and_no_other(aws, deploy):
+    deploy("--instances", 2, "--max-instances", 3)
+    deploy("--canary", "-o", "option.dtype=fp32", "--tag", "a=b")
+    for command in ("rollback", "pause", "resume"):
+        run(command)
+    aws.resize("demo", 3)
+    deploy("--instances", 2, "--max-instances", 2)
+    aws.client("s3").create_multipart_upload(Bucket=BUCKET, Key=aws.keys()[0])
+    status()
+    run("delete")
+    deploy("--async")
+    actions = {"ListObjectsV2": "ListBucket", "ListMultipartUploads": "ListBucketMultipartUploads"}
+    actions |= {"DeleteObjects": "DeleteObject"}
+    used = {f"{service.removesuffix('-runtime')}:{actions.get(name, name)}" for service, name, _ in aws.calls}
+    policies = [json.loads(path.read_text()) for path in IAM.glob("deployer*.json")]
+    allowed = {action for policy in policies for each in policy["Statement"] for action in each["Action"]}
+    on_our_behalf = {"iam:PassRole", "iam:CreateServiceLinkedRole"}
+    assert used - {"sts:GetCallerIdentity"} == allowed - on_our_behalf
+
+
+counts = st.integers(0, 10**4)
+
+
+@given(
+    counts, st.booleans(), st.none() | st.builds(Scaling, counts, counts, counts.map(lambda n: n / 4), st.booleans())
+)
+def test_a_record_is_read_as_it_was_written(number, is_rolled_back, held):
+    record = Record("name", "arn", number, is_rolled_back, held)
+    assert Record.parse("name", "arn", record.value) == record
+    with pytest.raises(TandemError, match="upgrade Tandem"):
+        Record.parse("name", "arn", record.value.replace("format=1", "format=2"))

@@ -160,7 +160,7 @@ def test_scaling_and_tags_change_without_new_instances(aws, deploy):
     assert aws.made("PutScalingPolicy")[0]["TargetTrackingScalingPolicyConfiguration"]["TargetValue"] == 128
     assert "Updated" in deploy("--max-instances", 6, "--tag", "team=search").text
     assert aws.resources()["scaling"] == {SCALED: (1, 6)} and not aws.made("UpdateEndpoint")
-    assert {"Key": "team", "Value": "search"} in aws.made("AddTags")[0]["Tags"]
+    assert {"Key": "team", "Value": "search"} in aws.made("AddTags")[-1]["Tags"]
     deploy("--max-instances", 6, "-o", "option.dtype=fp32")
     assert aws.made("UpdateEndpoint")[-1]["RetainAllVariantProperties"] is True
     deploy("--max-instances", 6, "--instance-type", "ml.g6.2xlarge")
@@ -283,8 +283,8 @@ def test_a_missing_quota_is_one_sentence(aws, deploy):
         (f"--tag {'k' * 129}=b", "at most 128"),
         ("--image 0.27.0-deepspeed0.12.6-cu121", "older than LMI 18"),
         (f"--env ANYTHING={TOKEN}", "holds a secret"),
-        ("--model s3://packages/model.tar.gz", "is an archive"),
-        ("--model s3://packages/nothing", "no config.json"),
+        ("--model s3://packages/model.tar.gz", "there is nothing at"),
+        ("--model s3://packages/nothing", "there is nothing at"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_made(aws, deploy, flags, cause):

@@ -77,7 +77,7 @@ def listing(cloud: Cloud, prefix: Place) -> Contents:
 def model_on_s3(cloud: Cloud, settings: Settings) -> Model:
     uri = str(settings.model_id)
     if uri.endswith((".tar.gz", ".tgz", ".zip")):
-        raise TandemError(f"option.model_id: {uri} is an archive; unpack it, and name the folder or its S3 prefix")
+        raise TandemError(f"option.model_id: {uri} is an archive; give it as --model, which imports it")
     files = listing(cloud, Place.parse(uri.rstrip("/") + "/"))
     if "config.json" not in files:
         raise TandemError(f"option.model_id: there is no config.json under {uri}")

@@ -20,6 +20,8 @@ _HIDDEN = "[hidden]"
 
 
 def is_secret(name: str, value: str) -> bool:
+    if name == "SSH_OWNER_TAG":  # a user's id, which can look like a key's
+        return False
     return bool(value and _NAME.search(name)) or redact(value) != value
 
 

@@ -20,7 +20,7 @@ from tandem.cli.cloud_flags import (
     with_yes,
 )
 from tandem.cli.debug import with_debugger
-from tandem.cli.flags import FOLDER, with_bundle, with_model_flags
+from tandem.cli.flags import FOLDER, open_bundle, with_bundle, with_model_flags
 
 if TYPE_CHECKING:
     from tandem.aws.cloud import Cloud
@@ -177,7 +177,7 @@ def _source(
             raise click.UsageError("--ssh and --debug are for a bundle, and not for an export")
         target = replace(target, host=export.manifest.host)
         return target, partial(prepare_export, export, target, prompt, dependencies)
-    opened = Bundle.open(bundle, model, tensor_parallel, pairs)
+    opened = open_bundle(bundle, model, tensor_parallel, pairs, cloud.region, keeps_s3=True)
     draft, target = with_access(Draft.review(opened).without(template), target, cloud, ssh)
     if draft.settings.debug:  # whatever autoscaling the endpoint had
         target = replace(target, min_instances=1, max_instances=1)

@@ -38,8 +38,9 @@ def export(
     """Write a model for Triton Inference Server, or NAME.mar for TorchServe."""
     from tandem.bundle.export_torchserve import export_torchserve
     from tandem.bundle.export_triton import export_triton
+    from tandem.finetune.importing import resolve
 
-    options = properties.with_flags({"option.task": task}, model, tensor_parallel, pairs)
+    options = properties.with_flags({"option.task": task}, model and resolve(model), tensor_parallel, pairs)
     if options.get("option.task") != task:
         raise click.UsageError("-o cannot change the task: use --task")
     write = export_triton if host == "triton" else export_torchserve

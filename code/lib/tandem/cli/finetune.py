@@ -10,7 +10,7 @@ import click
 
 from tandem.bundle.folder import Bundle
 from tandem.cli.cloud_flags import with_region
-from tandem.cli.flags import FOLDER, with_bundle
+from tandem.cli.flags import FOLDER, with_local_bundle
 from tandem.errors import TandemError
 
 
@@ -67,7 +67,7 @@ class _Comparison(click.Command):
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON, with every text.")
 @click.option("--bundle", type=FOLDER, help="As for `serve`. Its settings and adapters apply, and not its hooks.")
 @with_region
-@with_bundle
+@with_local_bundle
 def compare(
     bundle: Bundle,
     prompts: IO[bytes],

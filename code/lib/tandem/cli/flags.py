@@ -19,13 +19,28 @@ def with_model_flags(command: Command) -> Command:
             "-o", "pairs", metavar="KEY=VALUE", multiple=True, help="A line of serving.properties. Repeatable."
         ),
         click.option("--tensor-parallel", metavar="N", help="How many ranks share the model, or 'max'."),
-        click.option("--model", metavar="ID_OR_DIR", help="A Hub id or a folder, in place of the bundle's model."),
+        click.option(
+            "--model",
+            metavar="ID_OR_DIR",
+            help="A Hub id, a folder, or any source of `tandem import`, in place of the bundle's model.",
+        ),
     ):
         command = option(command)
     return command
 
 
-def with_bundle(command: Command) -> Command:
+def open_bundle(
+    folder: Path | None, model: str | None, degree: str | None, pairs: list[str], region: str | None, keeps_s3: bool
+) -> Bundle:
+    if model:
+        from tandem.finetune.importing import resolve
+
+        Bundle.open(folder, None, degree, pairs)  # its refusals should not wait for an import
+        model = resolve(model, region, keeps_s3)
+    return Bundle.open(folder, model, degree, pairs)
+
+
+def with_bundle(command: Command, keeps_s3: bool = True) -> Command:
     """Adds the model flags, and turns them and the command's `bundle` parameter into a `Bundle`."""
 
     @with_model_flags
@@ -33,6 +48,11 @@ def with_bundle(command: Command) -> Command:
     def opened(
         bundle: Path | None, model: str | None, tensor_parallel: str | None, pairs: list[str], **rest: Any
     ) -> None:
-        command(Bundle.open(bundle, model, tensor_parallel, pairs), **rest)
+        command(open_bundle(bundle, model, tensor_parallel, pairs, rest.get("region"), keeps_s3), **rest)
 
     return opened
+
+
+def with_local_bundle(command: Command) -> Command:
+    """For a command that loads the model on this machine, and so cannot leave it on S3."""
+    return with_bundle(command, keeps_s3=False)

@@ -8,7 +8,7 @@ import click
 from tandem.bundle.folder import Bundle
 from tandem.cli.debug import with_debugger
 from tandem.cli.docker import serve_in_docker
-from tandem.cli.flags import FOLDER, with_bundle
+from tandem.cli.flags import FOLDER, with_local_bundle
 from tandem.errors import TandemError
 
 
@@ -20,7 +20,7 @@ from tandem.errors import TandemError
 @click.option("--image", metavar="URI", help="Another image to run it in. Implies --docker.")
 @click.option("--reload", is_flag=True, help="Take up edits to the bundle's code, and keep the model loaded.")
 @with_debugger
-@with_bundle
+@with_local_bundle
 def serve(bundle: Bundle, host: str, port: int, docker: bool, image: str | None, reload: bool) -> None:
     """Serve a bundle over HTTP, as DJL does.
 
@@ -55,7 +55,7 @@ def serve(bundle: Bundle, host: str, port: int, docker: bool, image: str | None,
 @click.option("--stop", "stop_sequences", metavar="TEXT", multiple=True, help="Stop before this. Repeatable.")
 @click.option("--echo", is_flag=True, help="Print the prompt first.")
 @click.option("--stream/--no-stream", default=True, help="Print tokens as they come, or what postprocess returns.")
-@with_bundle
+@with_local_bundle
 def generate(bundle: Bundle, prompt: str, echo: bool, stream: bool, **parameters: Any) -> None:
     """Continue PROMPT through a bundle's own code. A PROMPT of - is read from standard input."""
     import asyncio

@@ -1,7 +1,9 @@
 """What `--ssh` and `--debug` add to a deployment."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from tandem.aws.cloud import Cloud
 from tandem.aws.ssh_checks import account_faults
@@ -33,6 +35,7 @@ def with_access(draft: Draft, target: Target, cloud: Cloud, ssh: bool) -> tuple[
     if settings.debug:
         if (target.max_instances or target.instances) > 1:
             raise TandemError("a debug deployment has one instance, which gets every request: remove the counts")
+        target = replace(target, max_instances=1)  # and not the autoscaling that the endpoint may have now
         if isinstance(settings.tensor_parallel_degree, int):
             check_rank(settings, settings.tensor_parallel_degree)
         if settings.debug_build:  # so that a mistyped one is found here, and not in the endpoint's log
@@ -71,3 +74,23 @@ def _helper_files() -> Contents:
     folder, under = install.fetch(HELPER), f"code/lib/{MODULE}/"
     licences = {under + path.name: File.at(path) for path in folder.glob("*.dist-info/LICENSE")}
     return gather(folder / MODULE, under=under) | licences
+
+
+def with_libraries(draft: Draft, folders: Iterable[str]) -> Draft:
+    """The SDK's `dependencies`, by which the helper's users ship it. The SDK would replace code/ to add them."""
+    files = draft.files
+    for folder in (Path(each).resolve() for each in folders):
+        if not folder.is_dir():
+            raise TandemError(f"dependencies: {folder} is not a folder")
+        files = files | gather(folder, under=f"code/lib/{folder.name}/")
+    return replace(draft, files=files)
+
+
+def check_wrapped(environment: Mapping[str, str], contents: Contents, is_isolated: bool) -> None:
+    """For a model that `SSHModelWrapper.create` may have changed since it was packaged."""
+    if environment.get("START_SSH") != "true":
+        return
+    if is_isolated:
+        raise TandemError("the SSH helper needs the internet, so it cannot work with enable_network_isolation")
+    if f"code/lib/{MODULE}/__init__.py" not in contents:
+        raise TandemError("the package lacks the SSH helper: add dependencies=[SSHModelWrapper.dependency_dir()]")

@@ -106,23 +106,24 @@ class Dialer:
         # On a thread of its own, since it waits for ever on an IDE that leaves before it has said to run.
         attaching = threading.Thread(target=self._attach, name="tandem-attach", daemon=True)
         attaching.start()
-        session = None
+        session: Any = None
         while attaching.is_alive():
             session = self._pydevd.get_global_debugger() or session
             if session and session.reader and session.reader.ident and not session.reader.is_alive():
                 session.ready_to_run = True
             attaching.join(_POLL_S)
         session = self._pydevd.get_global_debugger() or session
-        if session and session.ready_to_run and session.reader.is_alive():
-            log.info("An IDE has attached.")
+        if has_attached := bool(session and session.ready_to_run and session.reader.is_alive()):
+            log.warning("An IDE has attached.")
             self._session, self._is_prompt = session, True
             self._wanted.clear()
             self._settled.set()
             session.reader.join()
-            log.info("The IDE has left.")
         self._session, sys.stdin = None, stdin
         self._spoke.clear()
-        self._reset()
+        self._reset(session)
+        if has_attached:
+            log.warning("The IDE has left.")
 
     def _attach(self) -> None:
         try:
@@ -130,7 +131,7 @@ class Dialer:
         except Exception as error:
             log.error("pydevd could not attach; is option.debug_build made for this Python? %s", one_line(error))
 
-    def _reset(self) -> None:
+    def _reset(self, session: Any) -> None:
         for thread in threading.enumerate():
             if hasattr(thread, "do_kill_pydev_thread"):
                 thread.do_kill_pydev_thread()
@@ -138,6 +139,7 @@ class Dialer:
                 state.pydev_state, state.pydev_step_cmd, state.pydev_step_stop = self._pydevd.STATE_RUN, -1, None
         with contextlib.suppress(AttributeError):  # of a session that never had its connection
             self._pydevd.stoptrace()
+            session.writer.join(1)  # in old builds, its last failure ends whichever session is the current one
         self._pydevd.set_global_debugger(None)
         self._pydevd.connected = False
 

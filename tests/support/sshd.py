@@ -1,0 +1,80 @@
+"""A real sshd on loopback, with keys and configuration of its own."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.servers import TANDEM, eventually
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return holder.getsockname()[1]
+
+
+def is_listening(port):
+    """Without connecting, which an IDE or a debugger would notice."""
+    import psutil
+
+    return any(each.laddr.port == port and each.status == "LISTEN" for each in psutil.net_connections("tcp"))
+
+
+@dataclass
+class Sshd:
+    folder: Path  # it stands for /etc/ssh
+    port: int
+
+    @property
+    def flags(self):
+        return ["--ssh-host", "box", "--ssh-config", self.folder / "client_config"]
+
+    @contextlib.contextmanager
+    def tunnel(self, project, *flags):
+        """`tandem debug --ssh-host`, once it has said that the tunnel is open."""
+        with tandem_debug(project, *self.flags, *flags) as process:
+            yield process
+
+
+@contextlib.contextmanager
+def tandem_debug(project, *flags):
+    command = list(map(str, [*TANDEM, "debug", *flags]))
+    with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "The tunnel is open" in process.stdout.readline(), process.stderr.read()
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def sshd(folder):
+    program = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert program, "these tests need OpenSSH's server: install openssh-server"
+    if os.getuid() == 0:  # where Debian's sshd confines itself; only its service would make it
+        Path("/run/sshd").mkdir(exist_ok=True)
+    port = free_port()
+    for name in ("ssh_host_ed25519_key", "client_key"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name], check=True)
+    shutil.copy(folder / "client_key.pub", folder / "authorized_keys")
+    (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {(folder / 'ssh_host_ed25519_key.pub').read_text()}")
+    (folder / "sshd_config").write_text(
+        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/ssh_host_ed25519_key\nPidFile none\nStrictModes no\n"
+        f"AuthorizedKeysFile {folder}/authorized_keys\nAuthenticationMethods publickey\nPermitUserRC no\n"
+        f"SetEnv HOME={folder}\n"  # so that no login script runs
+    )
+    (folder / "client_config").write_text(
+        f"Host box\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nIdentityFile {folder}/client_key\n"
+        f"IdentitiesOnly yes\nIdentityAgent none\nUserKnownHostsFile {folder}/known_hosts\nBatchMode yes\n"
+    )
+    with subprocess.Popen([program, "-D", "-f", folder / "sshd_config", "-E", folder / "sshd.log"]) as process:
+        try:
+            eventually(lambda: process.poll() is not None or is_listening(port))
+            assert process.poll() is None, (folder / "sshd.log").read_text()
+            yield Sshd(folder, port)
+        finally:
+            process.terminate()

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tandem import __version__
-from tandem.cli import bench, bundles, debug, deploy, endpoints, export, finetune, local
+from tandem.cli import bench, bundles, debug, deploy, endpoints, export, finetune, local, operate
 from tandem.errors import TandemError
 
 
@@ -32,6 +32,7 @@ for command in (
     *(local.serve, local.generate, bench.bench),
     *(bundles.init, bundles.check, bundles.package, export.export),
     *(deploy.plan, deploy.deploy, endpoints.invoke, endpoints.status, endpoints.logs, endpoints.delete),
+    *(operate.rollback, operate.pause, operate.resume),
     *(debug.debug, debug.ssh),
     *(finetune.import_, finetune.compare),
 ):

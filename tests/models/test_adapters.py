@@ -56,7 +56,8 @@ def test_two_adapters_and_the_base_share_a_batch_but_no_prefix(tiny, tmp_path, k
 @pytest.mark.parametrize(
     ("host", "degree"),
     [
-        ("local", 2),
+        ("local", 1),
+        pytest.param("local", 2, marks=pytest.mark.slow),
         *(
             pytest.param(
                 "djl", degree, marks=[pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="no DJL_SOURCE")]
@@ -69,7 +70,7 @@ def test_requests_choose_adapters_as_in_lmi(tiny, tmp_path, host, degree):
     oracles = with_adapters(tiny(), folder := tmp_path / "model")
     texts = {name: oracle.text(PROMPT, 30) for name, oracle in oracles.items()}
     options = {"option.model_id": folder, "option.dtype": "fp32", "option.device": "cpu"}
-    options |= {"option.cpu_all_reduce": "gloo", "option.tensor_parallel_degree": degree}
+    options |= {"option.cpu_all_reduce": "gloo", "option.cpu_threads": 1, "option.tensor_parallel_degree": degree}
     with real_djl(ROOT, options) if host == "djl" else local_server(ROOT, *flags_for(options)) as server:
         if host == "djl":  # Java's call for each folder, under option.enable_lora
             server._socket.sendall(_pack({"handler": "register_adapter", "name": "all", "src": str(folder)}, []))

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.engines import open_engine
+from support.finetunes import PROMPT, edit_json, tokens_of
 from support.oracle import Oracle
 from support.tiny import save, tiny_model
 from tandem import TandemError
 
-PROMPT = "The history of"
 RUNTIMES = pytest.mark.parametrize("runtime", ["fused", "deepspeed"])
 
 
@@ -24,15 +24,6 @@ def take_tensors(folder):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
     return tensors
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def tokens_of(folder, **settings):
-    with open_engine(folder, **settings) as engine:
-        return engine.generate(PROMPT, max_new_tokens=12).token_ids
 
 
 def write_shards(tensors, folder, write, name):

@@ -3,7 +3,6 @@
 import json
 import tarfile
 
-import peft
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +15,8 @@ PROMPT = "The history of"
 
 def add_adapter(base, folder, num_rows=None, **config):
     """Saves a random adapter, and returns PEFT's oracle for it."""
+    import peft
+
     oracle = Oracle(base)
     torch.manual_seed(1)
     if num_rows:
@@ -53,8 +54,8 @@ def refusal(source, folder, *flags):
     return error
 
 
-def tokens_of(folder, prompt=PROMPT, count=12):
-    with open_engine(folder) as engine:
+def tokens_of(folder, prompt=PROMPT, count=12, **settings):
+    with open_engine(folder, **settings) as engine:
         return engine.generate(prompt, max_new_tokens=count).token_ids
 
 

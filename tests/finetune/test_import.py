@@ -312,6 +312,7 @@ def test_the_model_flag_imports_once_and_only_what_needs_it(folder, tiny, tmp_pa
     assert tokens_of(resolve(str(adapter))) == [7] * 12
 
 
+@pytest.mark.slow
 def test_commands_take_an_archive_for_a_model(folder, tmp_path, oracle):
     archive = pack(folder, tmp_path / "model.tar.gz")
     tandem("export", "triton", "--task", "generate", "--model", archive, "--name", "a", "--out", tmp_path / "store")

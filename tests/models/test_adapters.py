@@ -53,18 +53,10 @@ def test_two_adapters_and_the_base_share_a_batch_but_no_prefix(tiny, tmp_path, k
             engine.generate("a", adapter="other")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("degree", [1, 2])
 @pytest.mark.parametrize(
-    ("host", "degree"),
-    [
-        ("local", 1),
-        pytest.param("local", 2, marks=pytest.mark.slow),
-        *(
-            pytest.param(
-                "djl", degree, marks=[pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="no DJL_SOURCE")]
-            )
-            for degree in (1, 2)
-        ),
-    ],
+    "host", ["local", pytest.param("djl", marks=pytest.mark.skipif(not SOURCE, reason="DJL_SOURCE is not set"))]
 )
 def test_requests_choose_adapters_as_in_lmi(tiny, tmp_path, host, degree):
     oracles = with_adapters(tiny(), folder := tmp_path / "model")
@@ -81,6 +73,8 @@ def test_requests_choose_adapters_as_in_lmi(tiny, tmp_path, host, degree):
         assert [answer.json()["generated_text"] for answer in together] == list(texts.values())
         streamed = server.post({"inputs": PROMPT, "adapters": ["some"], "stream": True}).lines()
         assert "".join(line["token"]["text"] for line in streamed) == texts["some"]
+        completion = server.post({"model": "some", "prompt": PROMPT, "max_tokens": 30, "temperature": 0}).json()
+        assert completion["choices"][0]["text"] == texts["some"]
         header = {"X-Amzn-SageMaker-Adapter-Identifier": "all"}
         assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["all"]
         assert [server.post({"inputs": "a", "adapters": bad}).status for bad in (["all"] * 2, 7, "../all")] == [400] * 3
@@ -100,11 +94,13 @@ def test_each_adapter_computes_a_prefix_once_for_itself(tiny, tmp_path, monkeypa
                 assert (sum(rows) < completion.num_prompt_tokens) == is_cached
 
 
-def test_samples_and_requests_that_are_set_aside_keep_their_adapter(tiny, tmp_path):
+def test_samples_beams_and_requests_that_are_set_aside_keep_their_adapter(tiny, tmp_path):
     oracles = with_adapters(tiny(), tmp_path / "model")
     with open_engine(tmp_path / "model", max_cache_tokens=192) as engine:
         assert mixed_batch(engine, oracles, 60) == [oracle.tokens(PROMPT, 60) for oracle in oracles.values()]
         samples = engine.generate([PROMPT], adapter="all", n=2, top_k=1, max_new_tokens=20)
+        beams = engine.generate("The history", adapter="all", num_beams=2, max_new_tokens=8)
+    assert beams.token_ids == oracles["all"].tokens("The history", 8, num_beams=2)
     assert [sample.token_ids for sample in samples] == [oracles["all"].tokens(PROMPT, 20)] * 2
 
 

@@ -121,6 +121,6 @@ class BeamSearch:
         if not stops:
             return False
         hides, vocabulary = job.parameters.skip_special_tokens, self._vocabulary
-        shown = [token for token, *_ in path.steps if not (hides and vocabulary.is_special(token))]
+        shown = [token for token, *_ in path.steps if not (hides and token in vocabulary.special)]
         text = vocabulary.continuation(shown)
         return any(stop in text for stop in stops)

@@ -14,6 +14,7 @@ from tandem.runtime.plan import Pick
 
 Alternatives = list[tuple[int, float]] | None
 Score = tuple[float | None, Alternatives]
+_new = tuple.__new__  # makes a named tuple in a third of the time, which counts for hundreds a step
 
 
 class Sequence:
@@ -51,6 +52,11 @@ class Sequence:
         stops = parameters.stop_sequences
         self._stops = StopStrings(stops, parameters.include_stop_str_in_output) if stops else None
         self._generated: list[Token] = []
+        # Otherwise a token only adds its text.
+        self._is_watched = bool(stops or self._grammar)
+        self._notable = (
+            vocabulary.special if job.end_tokens <= vocabulary.special else vocabulary.special | job.end_tokens
+        )
 
     def page_key(self, index: int) -> bytes:
         """Stands for the adapter and every token to that page's end. A strong hash: a collision is a wrong text."""
@@ -79,7 +85,7 @@ class Sequence:
             seen = seen + array("q", guesses)
         self.length += 1
         self.latest_pick = index
-        return Pick(logits, job.sampling, draw, banned, seen, None, generated, allowed)
+        return _new(Pick, (logits, job.sampling, draw, banned, seen, None, generated, allowed))
 
     def _repeats(self) -> list[int]:
         return self._ngrams.after(self.tokens) if self._ngrams else []
@@ -102,10 +108,13 @@ class Sequence:
         self.tokens.append(token)
         if self._seen is not None:
             self._seen.append(token)
-        text, reason = self._read(token)
-        generated = Token(token, text, log_prob, self._spell(alternatives) if alternatives else ())
+        if self._is_watched or token in self._notable or len(self.tokens) == self.max_length:
+            text, reason = self._read(token)
+        else:
+            text, reason = self._decoder.add(token), None
+        generated = _new(Token, (token, text, log_prob, self._spell(alternatives) if alternatives else ()))
         self._generated.append(generated)
-        return Event(self.sample, generated, self._complete(reason) if reason else None)
+        return _new(Event, (self.sample, generated, self._complete(reason) if reason else None))
 
     def _read(self, token: int) -> tuple[str, FinishReason | None]:
         reason: FinishReason | None = None
@@ -113,7 +122,7 @@ class Sequence:
             reason = "eos_token"
         elif len(self.tokens) == self.max_length:
             reason = "length"
-        is_hidden = self._vocabulary.is_special(token) and self.job.parameters.skip_special_tokens
+        is_hidden = token in self._vocabulary.special and self.job.parameters.skip_special_tokens
         text = "" if is_hidden else self._decoder.add(token)
         if reason:
             if self._grammar:  # one that has failed allows nothing but the end token

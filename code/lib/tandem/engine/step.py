@@ -39,7 +39,7 @@ class Step:
         """Cache the sequence's next `count` tokens. If they are its last, pick another."""
         tokens, start = self._tokens, sequence.num_cached
         end = sequence.num_cached = start + count
-        self._chunks.append(Chunk(start, count, sequence.pages))
+        self._chunks.append(tuple.__new__(Chunk, (start, count, sequence.pages)))  # quicker than `Chunk(...)`
         self._adapters.append(sequence.job.adapter)
         if start < len(sequence.tokens):
             tokens += sequence.tokens[start:end]

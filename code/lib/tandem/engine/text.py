@@ -31,7 +31,9 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._special = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        self.special = frozenset(
+            token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special
+        )
         self._is_byte_level = type(tokenizer.decoder).__name__ == "ByteLevel"
         self._bytes_of = cache(self._spell)
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
@@ -52,9 +54,6 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         return self._bytes_of(token) if self._is_byte_level else self.continuation([token]).encode()
-
-    def is_special(self, token: int) -> bool:
-        return token in self._special
 
     def decoder(self) -> Decoder:
         return _ByteDecoder(self._bytes_of) if self._is_byte_level else _PieceDecoder(self.continuation)

@@ -3,14 +3,14 @@
 `djl_python` comes with the container, or with `tandem serve`, so it is imported only once a call has come from it.
 """
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.engine.events import Failure
 from tandem.errors import TandemError
+from tandem.hosts.djl_items import RECORD_KEYS, batch_bodies, cancelled, is_batch, single_body, unfinished_record
 from tandem.hosts.exchange import Exchange, Hooks
-from tandem.hosts.workload import Body, exit_soon, start_workload
+from tandem.hosts.workload import exit_soon, start_workload
 from tandem.runtime.ranks import Launch
 from tandem.schemas.call import JSON, error_body
 from tandem.settings import Settings
@@ -18,13 +18,11 @@ from tandem.settings import Settings
 _STEP_WAIT_S = 0.05  # new requests get in only between calls, and Java does not pause between them
 _MAX_ITEM_BYTES = 20 * 2**20  # Java drops the connection, and so every request, over a larger item
 _MAX_PIECE = _MAX_ITEM_BYTES // 8  # characters
-_BATCH_PREFIX = re.compile(r"batch_\d{3}\.")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Slot:
     exchange: Exchange
-    is_new: bool = True
     unsent: str = ""
 
 
@@ -39,23 +37,13 @@ class Service:
         self._slots: list[_Slot] = []  # mirrors Java's list: a request has no identity but its position
 
     def answer(self, inputs: Any, hooks: Hooks) -> Any:
-        keys = inputs.get_content().get_keys()
-        # A client can send a header named batch_size, so look at the items too.
-        is_batch = keys and inputs.is_batch() and all(_BATCH_PREFIX.match(key or "") for key in keys)
-        if is_batch and self._settings.is_rolling:
+        if self._settings.is_rolling and is_batch(inputs):
             return self._rolling_step(inputs, hooks)
-        if is_batch and self._settings.batch_size > 1:
-            return self._dynamic_batch(self._open(inputs.get_batches(), hooks))
+        if self._settings.batch_size > 1 and is_batch(inputs):
+            return self._dynamic_batch(self._workload.open(batch_bodies(inputs, 0), hooks))
         if inputs.is_empty() and inputs.get_property("requestId") is None:  # another warm-up
             return None
-        return self._single(*self._open([inputs], hooks))
-
-    def _open(self, requests: list[Any], hooks: Hooks) -> list[Exchange]:
-        bodies = []
-        for request in requests:
-            headers = {key.lower(): value for key, value in request.get_properties().items() if isinstance(value, str)}
-            bodies.append(Body(bytes(request.get_as_bytes() or b""), headers))
-        return self._workload.open(bodies, hooks)
+        return self._single(*self._workload.open([single_body(inputs)], hooks))
 
     def _rolling_step(self, inputs: Any, hooks: Hooks) -> Any:
         from djl_python import Output
@@ -65,26 +53,29 @@ class Service:
                 slot.exchange.cancel()
                 slot.exchange.take()  # which ends it
             self._slots = []
-        requests = inputs.get_batches()
-        for slot, request in zip(self._slots, requests, strict=False):
-            if request.contains_key("cancelled"):  # only `tandem serve` says when a client has left
-                slot.exchange.cancel()
-        slots = self._slots + [_Slot(exchange) for exchange in self._open(requests[len(self._slots) :], hooks)]
-        self._workload.wait(lambda: any(slot.exchange.has_news for slot in slots), _STEP_WAIT_S)
+        for index in cancelled(inputs, len(self._slots)):
+            self._slots[index].exchange.cancel()
+        opened = self._workload.open(batch_bodies(inputs, len(self._slots)), hooks)
+        num_old, slots = len(self._slots), self._slots + [_Slot(exchange) for exchange in opened]
+        self._workload.wait(lambda: any(slot.unsent or slot.exchange.has_news for slot in slots), _STEP_WAIT_S)
 
         output, self._slots = Output(), []
+        add = output.content.add
         for index, slot in enumerate(slots):
             exchange = slot.exchange
-            text = slot.unsent + exchange.take()
-            text, slot.unsent = text[:_MAX_PIECE], text[_MAX_PIECE:]
-            record: dict[str, object] = {"data": text, "last": exchange.is_done and not slot.unsent}
-            if exchange.refusal:
-                record.update(code=exchange.refusal.status, error=exchange.refusal.message)
-            if slot.is_new or exchange.refusal:
+            text = exchange.take()
+            if slot.unsent or len(text) > _MAX_PIECE:
+                text = slot.unsent + text
+                text, slot.unsent = text[:_MAX_PIECE], text[_MAX_PIECE:]
+            if index >= num_old or exchange.refusal:
                 output.add_property(f"batch_{index}_Content-Type", exchange.content_type)
-            output.add(Output.binary_encode(record), key="data", batch_index=index)
-            slot.is_new = False
-            if not record["last"]:
+            if exchange.is_done and not slot.unsent:
+                record: dict[str, object] = {"data": text, "last": True}
+                if exchange.refusal:
+                    record.update(code=exchange.refusal.status, error=exchange.refusal.message)
+                add(RECORD_KEYS[index], bytearray(Output.binary_encode(record)))
+            else:
+                add(RECORD_KEYS[index], unfinished_record(text))
                 self._slots.append(slot)
         return output
 

@@ -96,15 +96,27 @@ class Generation:
     def take(self) -> str:
         if self.is_done:
             return ""
-        pieces: list[str] = []
+        text, call = "", self._call
         try:
-            failure = self._read_events(pieces)
+            for index, job in enumerate(self.jobs):
+                events = job.events
+                while events:
+                    event = events.popleft()
+                    if isinstance(event, Failure):
+                        return text + self._fail(event)
+                    self._num_tokens += 1
+                    if call.edit:
+                        event = call.edit(index, event)
+                    answer = self._finish(index, event.sample, event.completion) if event.completion else None
+                    if self.stream and (piece := call.reply.piece(index, event, answer)):
+                        text += piece
+                        self._has_begun = True
+            if not self._remaining:
+                text += call.reply.end([[samples[key] for key in sorted(samples)] for samples in self._answers])
+                self._end(200)
         except Exception as error:
-            failure = as_failure(error)
-        text = "".join(pieces)
-        if text:
-            self._has_begun = True
-        return text + self._fail(failure) if failure else text
+            return text + self._fail(as_failure(error))
+        return text
 
     def cancel(self) -> None:
         for job in self.jobs:
@@ -125,30 +137,12 @@ class Generation:
                 raise BadRequest(f"n: a body may ask for {MAX_BODY_SAMPLES} samples or beams in all")
         return jobs
 
-    def _read_events(self, pieces: list[str]) -> Failure | None:
-        reply = self._call.reply
-        for index, job in enumerate(self.jobs):
-            while job.events:
-                event = job.events.popleft()
-                if isinstance(event, Failure):
-                    return event
-                self._num_tokens += 1
-                if self._call.edit:
-                    event = self._call.edit(index, event)
-                answer = self._postprocess(self._call.requests[index], event.completion) if event.completion else None
-                if answer:
-                    self._answers[index][event.sample] = answer
-                    self._remaining -= 1
-                if self.stream:
-                    pieces.append(reply.piece(index, event, answer))
-        if not self._remaining:
-            pieces.append(reply.end([[samples[key] for key in sorted(samples)] for samples in self._answers]))
-            self._end(200)
-        return None
-
-    def _postprocess(self, request: Request, completion: Completion) -> Answer:
+    def _finish(self, index: int, sample: int, completion: Completion) -> Answer:
+        request = self._call.requests[index]
         text = request.prompt + completion.text if request.parameters.return_full_text else completion.text
-        return Answer(request, completion, self._hooks.after(text, request))
+        answer = self._answers[index][sample] = Answer(request, completion, self._hooks.after(text, request))
+        self._remaining -= 1
+        return answer
 
     def _fail(self, failure: Failure) -> str:
         self.cancel()

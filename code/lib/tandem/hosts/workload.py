@@ -1,5 +1,6 @@
 """Whichever task the settings name, behind the one interface that every host translates to."""
 
+import gc
 import logging
 import os
 import threading
@@ -47,7 +48,11 @@ class Workload(Protocol):
 def start_workload(settings: Settings, on_failure: Callable[[str], None] | None = None) -> Workload:
     """Load and warm the model. `on_failure` is called if it can serve no more."""
     settings = with_default_model(settings)
-    return _InBatches(settings) if settings.task in ("summarize", "embed") else _OnEngine(settings, on_failure)
+    workload = _InBatches(settings) if settings.task in ("summarize", "embed") else _OnEngine(settings, on_failure)
+    # A step makes thousands of small tuples, and no cycles. Each full collection would also walk all of torch.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    return workload
 
 
 def exit_soon(reason: str) -> None:

@@ -73,8 +73,8 @@ class LmiReply:
         if answer or token.alternatives or self.is_list or self.requests[index].parameters.n > 1:
             return frame(to_json(self._line(index, event, answer)), self.framing)
         # The same line, in a third of the time. Hundreds are written every step.
-        fields = f'"id": {token.id}, "text": {to_json(token.text)}, "log_prob": {token.log_prob}'
-        return frame(f'{{"token": {{{fields}}}}}', self.framing)
+        line = f'{{"token": {{"id": {token.id}, "text": {to_json(token.text)}, "log_prob": {token.log_prob}}}}}'
+        return frame(line, self.framing)
 
     def end(self, answers: list[list[Answer]]) -> str:
         if self.framing != "json":

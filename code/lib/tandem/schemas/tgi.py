@@ -49,5 +49,5 @@ class _Reply(lmi.LmiReply):
         return super()._summary(answer) | more | {"prefill": []}
 
     def _token(self, token: Token) -> dict[str, Any]:
-        is_special = self.vocabulary.is_special(token.id)
+        is_special = token.id in self.vocabulary.special
         return {"id": token.id, "text": token.text, "logprob": token.log_prob, "special": is_special}

@@ -18,9 +18,8 @@ _RECORD_START, _RECORD_END = b"\0\2\0\0\0\4data", b"\0\0\0\4last\0\0\0\5False"
 def is_batch(inputs: Any) -> bool:
     """A client can send a header named batch_size, so this looks at the items too."""
     keys = inputs.get_content().get_keys()
-    if not keys or not inputs.is_batch() or not all(_PREFIX.match(key or "") for key in (keys[0], keys[-1])):
-        return False
-    return str(inputs.get_property("batch_size")) == str(int(keys[-1][_INDEX]) + 1)
+    has_size = re.fullmatch("[0-9]{1,3}", str(inputs.get_properties().get("batch_size")))
+    return bool(keys and has_size) and all(_PREFIX.match(key or "") for key in (keys[0], keys[-1]))
 
 
 def single_body(inputs: Any) -> Body:

@@ -1,5 +1,6 @@
 """Whichever task the settings name, behind the one interface that every host translates to."""
 
+import atexit
 import gc
 import logging
 import os
@@ -51,6 +52,7 @@ def start_workload(settings: Settings, on_failure: Callable[[str], None] | None 
     workload = _InBatches(settings) if settings.task in ("summarize", "embed") else _OnEngine(settings, on_failure)
     # A step makes thousands of small tuples, and no cycles. Each full collection would also walk all of torch.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report their types as leaked
     gc.set_threshold(50_000)
     return workload
 

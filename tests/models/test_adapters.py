@@ -76,7 +76,8 @@ def test_requests_choose_adapters_as_in_lmi(tiny, tmp_path, host, degree):
         completion = server.post({"model": "some", "prompt": PROMPT, "max_tokens": 30, "temperature": 0}).json()
         assert completion["choices"][0]["text"] == texts["some"]
         header = {"X-Amzn-SageMaker-Adapter-Identifier": "all"}
-        assert server.post({"inputs": PROMPT}, headers=header).json()["generated_text"] == texts["all"]
+        assert server.post({"inputs": PROMPT, "adapters": "some"}, headers=header).json() == answers[0]
+        assert server.post({"inputs": PROMPT, "adapters": []}).json() == answers[2]
         assert [server.post({"inputs": "a", "adapters": bad}).status for bad in (["all"] * 2, 7, "../all")] == [400] * 3
 
 

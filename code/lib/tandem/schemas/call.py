@@ -71,9 +71,10 @@ def respell(message: str, spelling: Mapping[str, str]) -> str:
 
 
 def read_adapters(given: Any, headers: Mapping[str, str], count: int) -> list[Any]:
-    """One for each prompt. Admission checks the names."""
+    """One for each prompt. As in LMI, the header beats the body, and an empty list is none. Admission checks names."""
+    given = headers.get(ADAPTER_HEADER, None if given == [] else given)
     if not isinstance(given, list):
-        return [headers.get(ADAPTER_HEADER) if given is None else given] * count
+        return [given] * count
     if len(given) != count:
         raise BadRequest(f"adapters: should be one name, or one for each of the {count} prompts (got {len(given)})")
     return given

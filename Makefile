@@ -32,6 +32,7 @@ $(LMI)/ready:
 	touch $@
 
 test-lmi: $(LMI)/ready
+	$(LMI)/bin/pytest -q tests/debug/test_pycharm.py tests/debug/test_vscode.py -k '263 or vscode'
 	OPTION_CPU_ALL_REDUCE=gloo $(LMI)/bin/pytest -q tests/contract
 	$(LMI)/bin/pytest -q -m 'not hub and not slow' tests/models/test_parity.py -k 'not 4 and not neox-2'
 

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import httpx
+import psutil
 
 from support.servers import Client, Response, eventually
 
@@ -44,7 +45,8 @@ def _free_ports(count):
 class Server(Client):
     def __init__(self, process, port, log_path):
         self.process, self.address, self._log_path = process, f"127.0.0.1:{port}", log_path
-        self.http = httpx.Client(base_url=f"http://{self.address}", timeout=300, trust_env=False)
+        limits = httpx.Limits(max_keepalive_connections=0)  # TorchServe hangs up after an error, without saying so
+        self.http = httpx.Client(base_url=f"http://{self.address}", timeout=300, trust_env=False, limits=limits)
 
     @property
     def log(self):
@@ -57,6 +59,14 @@ class Server(Client):
                 return is_ready(self.http.get(url))
 
         eventually(check, _START_S)
+
+    def processes(self, mark):
+        """The server's first descendant whose command line or working folder has this text, and then its own."""
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if mark in " ".join([*process.cmdline(), process.cwd()]):
+                    return [process, *process.children(recursive=True)]
+        return []
 
     def model(self, name):
         """A client of one of TorchServe's models."""
@@ -121,7 +131,7 @@ def triton(repository, *options):
             "--grpc-address=127.0.0.1",
             f"--grpc-port={grpc}",
         ]
-        command += ["--allow-metrics=false", "--exit-timeout-secs=5", *options]
+        command += ["--allow-metrics=false", *options]
         with _running(command, http, scratch, environment) as server:
             server.grpc_address = f"127.0.0.1:{grpc}"
             server.wait_for("/v2/health/ready", lambda response: response.status_code == 200)

@@ -5,11 +5,13 @@ import transformers
 from click.testing import CliRunner
 from tokenizers import processors
 
-from support.tiny import CORPUS, END, NUM_ROWS, byte_level_tokenizer
+from support.tiny import CORPUS, END, NUM_ROWS, byte_level_tokenizer, save, tiny_model
 from tandem.cli.export import export as export_command
 
 WORDS = CORPUS.split()
 QUESTION = "### 질문: {}\n\n### 답변:"
+POISON = "~"
+ENDLESS = {"max_new_tokens": 60_000, "ignore_eos": True, "temperature": 1.0, "seed": 1}  # minutes of work
 
 
 def passage(num_words, start=0):
@@ -48,6 +50,15 @@ def tiny_encoder(folder, kind="bert", width=32):
     _save(transformers.AutoModel, config, folder, 0.2)
     _save_tokenizer(folder, model_max_length=128)
     return folder
+
+
+def fragile_gptj(folder):
+    """The tiny GPT-J, with room for `ENDLESS`, and NaN logits after a prompt that holds `POISON`."""
+    model = tiny_model("gptj", max_position_embeddings=2**16)
+    token = byte_level_tokenizer().token_to_id(POISON)
+    model.transformer.wte.weight.data[token] = torch.nan
+    model.lm_head.bias.data[token] = -1e4  # it never says it itself
+    return save(model, folder)
 
 
 def summaries(model, tokenizer, texts):

@@ -1,6 +1,7 @@
 """What `tandem export` writes, and what it refuses."""
 
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -40,9 +41,10 @@ def test_exports_share_a_folder_and_describe_themselves(tiny, tmp_path):
     assert {key: value.string_value for key, value in config_of(answer).parameters.items()} == {
         "huggingface_model": "model",
         "max_output_length": "15",
+        "job_queue_size": "1000",
         "option.answer_template": template,
     }
-    assert config_of(out / "qa2_encode").HasField("dynamic_batching")
+    assert config_of(out / "qa2_encode").dynamic_batching.default_queue_policy.max_queue_size == 1000
     assert "batchSize: 8\n" in zipfile.Path(archive, "model-config.yaml").read_text()
     assert not any(path.is_symlink() for path in out.rglob("*"))
 
@@ -53,6 +55,15 @@ def test_every_shard_and_a_separate_tokenizer_are_copied(tmp_path):
     t5 = workloads.tiny_t5(tmp_path / "t5")
     written = export("triton", "summarize", t5, "b", tmp_path / "out")
     assert [names(written / part) for part in ("model", "tokenizer")] == [names(t5 / "model"), names(t5 / "tokenizer")]
+
+
+def test_adapters_are_copied_without_what_else_a_trainer_left(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "tuned") / "adapters" / "polite"
+    folder.mkdir(parents=True)
+    for name in ("adapter_config.json", "adapter_model.safetensors", "optimizer.pt"):
+        (folder / name).write_text("{}")
+    written = export("triton", "generate", tmp_path / "tuned", "a", tmp_path / "out")
+    assert names(written / "model" / "adapters" / "polite") == ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def test_only_an_earlier_export_is_replaced_and_only_when_asked(tiny, tmp_path):
@@ -72,6 +83,8 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(tiny, tmp_path):
         ("answer", "../up", {}, "--name: should be"),
         ("answer", "m", {"dtyp": "fp32"}, "option.dtyp is not known"),
         ("answer", "m", {"answer_template": "no place"}, "should hold {text}"),
+        ("answer", "m", {"job_queue_size": "0"}, "job_queue_size: should be a whole number from 1"),
+        ("answer", "m", {"predict_timeout": "1.5"}, "predict_timeout: should be a whole number from 1"),
         ("summarize", "m", {}, "needs a T5 model"),
     ],
 )

@@ -7,9 +7,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support import workloads
 from support.oracle import Oracle
+from support.tiny import byte_level_tokenizer
 from support.workloads import QUESTION, passage
 from tandem.errors import TandemError
 from tandem.hosts.exchange import Hooks
@@ -89,6 +91,16 @@ def test_embeddings_are_within_1e_5_of_sentence_transformers(tmp_path, kind):
     with serving("embed", folder) as workload:
         first, rest = post(workload, texts[0], {"inputs": texts[1:]})
     assert abs(np.array(first + rest) - workloads.embeddings(folder, texts)).max() < 1e-5
+
+
+def test_a_text_that_the_model_turns_to_nan_gets_500_alone(bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "copy")
+    weights = load_file(bert / "model.safetensors")
+    weights["embeddings.word_embeddings.weight"][byte_level_tokenizer().token_to_id(workloads.POISON)] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    with serving("embed", folder) as workload:
+        bad, good = post(workload, workloads.POISON, "Hi")
+    assert bad.status == 500 and "not finite" in bad.message and np.isclose(np.linalg.norm(good), 1)
 
 
 def test_a_request_larger_than_a_batch_keeps_its_order_and_lets_others_by(bert):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import pytest
 from support import workloads
 from support.hosting import torchserve
 from support.oracle import oracle_for
-from support.workloads import export, passage
+from support.servers import eventually, have_ended
+from support.workloads import ENDLESS, POISON, export, passage
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
@@ -23,13 +25,15 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, tiny, encoder):
+def server(tmp_path_factory, encoder):
     store = tmp_path_factory.mktemp("store")
     export("torchserve", "tokens", GPT2, "gpt2", store)
     export("torchserve", "embed", encoder, "bert", store)
     # SageMaker's PyTorch image hands TorchServe the unpacked archive, by its path.
     unpacked = tmp_path_factory.mktemp("unpacked")
-    zipfile.ZipFile(export("torchserve", "generate", tiny(), "gptj", store, dtype="fp32")).extractall(unpacked)
+    gptj, flags = workloads.fragile_gptj(tmp_path_factory.mktemp("gptj")), ["-ojob_queue_size=4", "--tensor-parallel=2"]
+    options = {"dtype": "fp32", "cpu_all_reduce": "gloo", "predict_timeout": 15}
+    zipfile.ZipFile(export("torchserve", "generate", gptj, "gptj", store, *flags, **options)).extractall(unpacked)
     with torchserve(store, gpt2="gpt2.mar", bert="bert.mar", model=unpacked) as running:
         yield running
     shutil.rmtree(store)
@@ -80,10 +84,18 @@ def test_json_sent_as_a_form_is_told_what_to_change(server):
 
 def test_gptj_generates_and_a_stream_comes_whole(server, oracle):
     body = {"inputs": "Hello world!", "parameters": {"max_new_tokens": 12}}
-    whole, streamed, empty = server.model("model").post_together([body, body | {"stream": True}, {"inputs": ""}])
+    bodies = [body, body | {"stream": True}, {"inputs": ""}, {"inputs": POISON}]
+    whole, streamed, empty, poisoned = server.model("model").post_together(bodies)
+    assert poisoned.status == 500 and "not finite" in poisoned.text
     assert whole.json() == {"generated_text": oracle.text("Hello world!", 12)}
     assert streamed.lines()[-1]["generated_text"] == oracle.text("Hello world!", 12)
     assert empty.status == 400 and "Hello world" not in server.log
+    eventually(lambda: f"tandem request: id={whole.headers['x-request-id']} status=200" in server.log)
+
+
+def test_openais_schema_is_served_too(server, oracle):
+    reply = server.model("model").post({"model": "m", "prompt": "Hello world!", "max_tokens": 12, "temperature": 0})
+    assert reply.json()["choices"][0]["text"] == oracle.text("Hello world!", 12)
 
 
 def test_a_text_is_the_same_however_it_is_sent(server, encoder):
@@ -98,3 +110,34 @@ def test_an_answer_too_large_for_the_server_is_refused_alone(server):
     large, small = server.model("bert").post_together([{"inputs": ["a"] * 1024}, "a"])
     assert large.status == 400 and "TorchServe carries 6553500" in large.text
     assert small.status == 200
+    assert server.model("bert").post(b" " * 6_600_000, "text/plain").status == 413
+
+
+def begin_endless(server, pool):
+    before = server.log.count("Backend received inference")
+    endless = pool.submit(server.model("model").post, {"inputs": "Hi", "parameters": ENDLESS})
+    eventually(lambda: server.log.count("Backend received inference") > before)
+    return endless
+
+
+def test_a_full_queue_answers_503_and_a_request_that_overruns_spares_the_worker(server):
+    ranks = server.processes("/unpacked")
+    with ThreadPoolExecutor(6) as pool:
+        endless = begin_endless(server, pool)
+        later = as_completed([pool.submit(server.model("model").post, {"inputs": "Hi"}) for _ in range(5)])
+        assert next(later).result().status == 503 and not endless.done()
+        assert [each.result().status for each in later] == [200] * 4
+    assert endless.result().status == 503 and "not ready in 13.5 s" in endless.result().text
+    assert server.processes("/unpacked") == ranks
+
+
+@pytest.mark.parametrize(("rank", "status", "cause"), [(1, 503, "rank 1 died"), (0, 500, "Worker died")])
+def test_a_killed_rank_fails_open_requests_and_the_model_serves_again(server, oracle, rank, status, cause):
+    ranks = server.processes("/unpacked")
+    with ThreadPoolExecutor(1) as pool:
+        endless = begin_endless(server, pool)
+        ranks[rank].kill()
+        assert endless.result(10).status == status and cause in endless.result().text
+    eventually(lambda: have_ended(ranks), 10)
+    reply = server.model("model").post({"inputs": "Hello world!", "parameters": {"max_new_tokens": 12}})
+    assert reply.json() == {"generated_text": oracle.text("Hello world!", 12)}

@@ -1,22 +1,15 @@
 """Exports under the real Triton Inference Server, through NVIDIA's clients and plain HTTP."""
 
 import json
-import queue
 import shutil
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
-import tritonclient.grpc as grpc
-import tritonclient.http as http
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from support import workloads
 from support.hosting import triton
 from support.oracle import Oracle, oracle_for
-from support.servers import eventually
+from support.triton_clients import ask, infer, strings, together
 from support.workloads import QUESTION, export, passage
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
@@ -32,10 +25,9 @@ def server(tmp_path_factory, tiny):
     out = tmp_path_factory.mktemp("repository")
     export("triton", "summarize", T5, "t5", out)
     export("triton", "embed", MINILM, "minilm", out)
-    export("triton", "answer", SMOL, "smol", out, "--no-weights", dtype="fp32", max_rolling_batch_size=4)
+    export("triton", "answer", SMOL, "smol", out, "--no-weights", dtype="fp32")
     export("triton", "answer", SMOL, "nf4", out, "--no-weights", dtype="fp32", quantize="nf4", answer_template=CHAT)
     export("triton", "answer", tiny("gemma"), "gemma", out, dtype="fp32", torch_compile="true")
-    export("triton", "generate", tiny(), "gptj", out, "--tensor-parallel", 2, dtype="fp32")
     export("triton", "tokens", tiny("gpt2"), "ids", out, dtype="fp32")
 
     # What a user would do by hand: edit a parameter, and borrow the pooling step for another type.
@@ -44,38 +36,9 @@ def server(tmp_path_factory, tiny):
     config = shutil.copytree(out / "minilm_pool", out / "half") / "config.pbtxt"
     inputs, outputs = config.read_text().split("output {")
     config.write_text(f"{inputs}output {{{outputs.replace('FP32', 'FP16')}")
-    shutil.copytree(out / "smol_stream", out / "orphan_stream")
     with triton(out, "--disable-auto-complete-config") as running:
         yield running
     shutil.rmtree(out)
-
-
-def tensors(api, **arrays):
-    made = [api.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)) for name, array in arrays.items()]
-    return [each.set_data_from_numpy(array) for each, array in zip(made, arrays.values(), strict=True)]
-
-
-def strings(*texts):
-    return np.array([text.encode() if isinstance(text, str) else text for text in texts], object)
-
-
-def infer(server, model, output, parameters=None, **arrays):
-    """The output, or the error's status and message."""
-    with http.InferenceServerClient(server.address, network_timeout=300) as client:
-        try:
-            return client.infer(model, tensors(http, **arrays), parameters=parameters).as_numpy(output)
-        except InferenceServerException as error:
-            return int(error.status()), error.message()
-
-
-def ask(server, model, text, **parameters):
-    answer = infer(server, model, "text_output", parameters, text_input=strings(text))
-    return answer if isinstance(answer, tuple) else answer.item().decode()
-
-
-def together(call, items):
-    with ThreadPoolExecutor(len(items)) as pool:
-        return list(pool.map(call, items))
 
 
 def expected_answer(oracle, question, max_new_tokens=15):
@@ -171,8 +134,8 @@ def test_a_compiled_gemma_gives_transformers_tokens_at_the_configured_length(ser
     assert reply.json() == {"model_name": "gemma", "model_version": "1", "text_output": expected}
 
 
-def test_gptj_generates_on_two_ranks(server, oracle):
-    assert ask(server, "gptj", "Hello world!", max_new_tokens=20) == oracle.text("Hello world!", 20)
+def test_a_grammar_is_a_request_parameter(server):
+    assert ask(server, "gemma", "Well?", regex="yes|no") in ("yes", "no")
 
 
 def test_token_ids_are_sampled(server, tiny):
@@ -185,54 +148,9 @@ def test_token_ids_are_sampled(server, tiny):
 
 
 def test_a_stream_adds_up_to_the_answer(server):
-    question, parameters = "What is the capital of France?", GREEDY | {"max_new_tokens": 24}
+    question, parameters = "What is the capital of France?", GREEDY | {"max_new_tokens": 10}
     reply = server.http.post(
         "/v2/models/smol_stream/generate_stream", json={"text_input": question, "parameters": parameters}
     )
     pieces = [json.loads(line[5:])["text_output"] for line in reply.text.splitlines() if line]
     assert len(pieces) > 3 and "".join(pieces) == ask(server, "smol", question, **parameters)
-
-
-@pytest.mark.parametrize(
-    ("model", "parameters", "status", "cause"),
-    [
-        ("smol_stream", {"top_k": -5}, 400, "parameters.top_k"),
-        ("orphan_stream", {}, 503, "orphan, which is not loaded"),
-    ],
-)
-def test_a_stream_that_cannot_begin_sets_the_status(server, model, parameters, status, cause):
-    reply = server.http.post(f"/v2/models/{model}/generate_stream", json={"text_input": "Hi", "parameters": parameters})
-    assert cause in reply.text and reply.status_code == status
-
-
-def has_gone_idle(server):
-    """The engine's process uses next to no processor time."""
-    [engine] = [
-        each for each in psutil.Process(server.process.pid).children() if "/smol/1/model.py" in str(each.cmdline())
-    ]
-    before = sum(engine.cpu_times()[:2])
-    time.sleep(0.5)
-    return sum(engine.cpu_times()[:2]) - before < 0.03
-
-
-@pytest.mark.parametrize("how", ["grpc stream", "grpc", "http stream"])
-def test_a_client_that_leaves_stops_its_generation(server, how):
-    endless = {"max_new_tokens": 8000, "ignore_eos": True, "temperature": 1.0, "seed": 1}  # minutes of work
-    inputs, results = tensors(grpc, text_input=strings("Tell a story.")), queue.Queue()
-    with grpc.InferenceServerClient(server.grpc_address) as client:
-        if how == "grpc stream":
-            client.start_stream(lambda result, error: results.put(error or result))
-            client.async_stream_infer("smol_stream", inputs, parameters=endless)
-            assert results.get(timeout=60).as_numpy("text_output").item()
-            assert not has_gone_idle(server)
-            client.stop_stream(cancel_requests=True)
-        elif how == "grpc":
-            call = client.async_infer("smol", inputs, lambda result, error: None, parameters=endless)
-            eventually(lambda: not has_gone_idle(server))
-            call.cancel()
-        else:
-            body = {"text_input": "Tell a story.", "parameters": endless}
-            with server.http.stream("POST", "/v2/models/smol_stream/generate_stream", json=body) as reply:
-                lines = reply.iter_lines()
-                assert "text_output" in next(lines) and not has_gone_idle(server)
-        eventually(lambda: has_gone_idle(server), 20)

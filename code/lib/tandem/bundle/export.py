@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from tandem import __version__, properties
+from tandem.bundle.adapters import is_adapter_file
 from tandem.bundle.folder import PACKAGE
 from tandem.errors import TandemError, quote
-from tandem.hosts.hosted import check_options
+from tandem.hosts.hosted import QUEUE_KEY, check_options, read_limit
 from tandem.hosts.manifest import Manifest
 from tandem.models.download import is_small_file, locate, read_json, weight_files
 from tandem.settings import Settings
@@ -23,7 +24,7 @@ from tandem.tasks.sentences import check_mean_pooling
 Files = dict[str, Path | str]  # by their place in the export: a file to copy, or a text
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")  # what both servers allow in a URL
-_SERVING = ("hosts", "tasks", "schemas", "engine", "runtime", "models", "kernels")
+_TOOLS = {"aws", "bundle", "cli", "__pycache__"}  # the rest of Tandem serves
 _T5_KINDS = ("t5", "mt5")
 
 
@@ -32,6 +33,7 @@ class Export:
     name: str
     settings: Settings
     options: dict[str, str]  # as the exported model will read them
+    queue_size: int
     small_files: Files  # configuration and tokenizer
     weights: Files
 
@@ -41,8 +43,10 @@ class Export:
         if not _NAME.fullmatch(name):
             rule = "should be at most 100 letters, digits, '_', '.' and '-', led by a letter or a digit"
             raise TandemError(f"--name: {rule} (got {quote(name)})")
+        options = properties.as_options(options)
+        queue_size = read_limit(options, QUEUE_KEY)
+        options = {f"option.{key}": value for key, value in options.items() if key != QUEUE_KEY}
         check_options(options)
-        options = {f"option.{key}": value for key, value in properties.as_options(options).items()}
         settings = Settings.from_options(properties.as_options(options))
         if not settings.model_id:  # the current folder is not meant, even if it holds a model
             settings = with_default_model(settings.model_copy(update={"model_dir": PACKAGE}))
@@ -50,7 +54,7 @@ class Export:
             raise TandemError(f"--task {settings.task} needs --model, such as EleutherAI/gpt-j-6b")
         del options["option.task"]
         if not with_weights:
-            return cls(name, settings, options | {"option.model_id": settings.model_id}, {}, {})
+            return cls(name, settings, options | {"option.model_id": settings.model_id}, queue_size, {}, {})
 
         source = locate(settings)
         folder = source.folder
@@ -67,8 +71,10 @@ class Export:
             paths = weight_files(folder)
             indexes = folder.glob(f"*{paths[0].suffix}.index.json") if "-of-" in paths[0].name or paths[1:] else ()
             weights = {f"model/{path.name}": path for path in (*paths, *indexes)}
+        adapters = {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob("adapters/*/*"))}
+        weights |= {f"model/{place}": path for place, path in adapters.items() if is_adapter_file(place)}
         options.pop("option.revision", None)
-        return cls(name, settings, options | {"option.model_id": "model"}, small, weights)
+        return cls(name, settings, options | {"option.model_id": "model"}, queue_size, small, weights)
 
     def manifest(self, host: str, **details: Any) -> str:
         about = {"host": host, "name": self.name, "task": self.settings.task, "tandem_version": __version__}
@@ -77,6 +83,8 @@ class Export:
     def requirements(self) -> str:
         """What the server's Python must have."""
         needed = ["torch>=2.9", "transformers>=5.6", "pydantic>=2.9"]
+        needed += ["llguidance>=1.3"] * (self.settings.task in ("generate", "answer"))
+        needed += ["prometheus-client>=0.20"] * bool(self.settings.metrics_file)
         needed += ["deepspeed>=0.20.3,<0.21"] * (self.settings.tensor_parallel_degree not in (None, 1))
         needed += ["bitsandbytes>=0.48"] * (self.settings.quantize == "nf4")
         return "".join(f"{line}\n" for line in needed)
@@ -92,9 +100,10 @@ def entry_point(library: str, statement: str) -> str:
 
 def library_files(folder: str) -> Files:
     """The part of Tandem that serves."""
-    paths = [*PACKAGE.glob("*"), *(path for part in _SERVING for path in (PACKAGE / part).rglob("*"))]
-    paths = [path for path in paths if path.is_file() and "__pycache__" not in path.parts]
-    return {f"{folder}/tandem/{path.relative_to(PACKAGE).as_posix()}": path for path in sorted(paths)}
+    places = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.is_file())
+    return {
+        f"{folder}/tandem/{place.as_posix()}": PACKAGE / place for place in places if _TOOLS.isdisjoint(place.parts)
+    }
 
 
 def write_files(files: Files, folder: Path) -> None:

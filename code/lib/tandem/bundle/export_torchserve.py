@@ -5,17 +5,22 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from tandem import properties
 from tandem.bundle.export import Export, Files, claim, entry_point, library_files, staging
+from tandem.hosts.hosted import TIMEOUT_KEY, read_limit
 from tandem.hosts.manifest import FILE_NAME
 
 _BATCH_DELAY_MS = 20  # long enough for the clients of one batch to come back for the next
-_RESPONSE_TIMEOUT_S, _STARTUP_TIMEOUT_S = 300, 1800
+_STARTUP_TIMEOUT_S = 1800
 
 
 def export_torchserve(name: str, options: Mapping[str, str], out: Path, with_weights: bool, replace: bool) -> Path:
     archive_name = f"{name}.mar"
     claim(out, name, [archive_name], replace)
-    files = _files(Export.gather(name, options, with_weights))
+    bare = properties.as_options(options)
+    timeout_s = read_limit(bare, TIMEOUT_KEY)
+    bare.pop(TIMEOUT_KEY, None)
+    files = _files(Export.gather(name, bare, with_weights), timeout_s)
     # Weights do not compress, and the server unpacks the archive at every start.
     with staging(out) as folder, zipfile.ZipFile(folder / archive_name, "w", strict_timestamps=False) as archive:
         for place, content in files.items():
@@ -26,7 +31,7 @@ def export_torchserve(name: str, options: Mapping[str, str], out: Path, with_wei
     return out / archive_name
 
 
-def _files(export: Export) -> Files:
+def _files(export: Export, timeout_s: int) -> Files:
     """`code/` is where SageMaker's PyTorch image looks for requirements."""
     model = {
         "modelName": export.name,
@@ -39,7 +44,8 @@ def _files(export: Export) -> Files:
         "maxWorkers": 1,
         "batchSize": export.settings.max_rolling_batch_size,
         "maxBatchDelay": _BATCH_DELAY_MS,
-        "responseTimeout": _RESPONSE_TIMEOUT_S,
+        "jobQueueSize": export.queue_size,
+        "responseTimeout": timeout_s,
         "startupTimeout": _STARTUP_TIMEOUT_S,
     }
     return {

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tandem.bundle.export import Export, Files, claim, entry_point, library_files, staging, write_files
 from tandem.bundle.export_pbtxt import Message, Word, render
+from tandem.hosts.hosted import QUEUE_KEY
 from tandem.hosts.manifest import FILE_NAME, STREAM_SUFFIX, TRITON_KEYS
 
 _SUFFIXES = {"generate": [STREAM_SUFFIX], "answer": [STREAM_SUFFIX], "embed": ["_tokenize", "_encode", "_pool"]}
@@ -32,7 +33,7 @@ def export_triton(name: str, options: Mapping[str, str], out: Path, with_weights
 
 def _engine(export: Export) -> list[Files]:
     """The engine batches for itself, and chooses its own GPUs."""
-    settings, options = export.settings, export.options
+    settings, options = export.settings, export.options | {QUEUE_KEY: str(export.queue_size)}
     if settings.task == "tokens":
         inputs = [_tensor("text", "INT64", -1), _tensor("length", "INT64", 1), _tensor("num_samples", "INT64", 1)]
         tensors: Message = {"max_batch_size": 0, "input": inputs, "output": [_tensor("samples", "INT64", -1, -1)]}
@@ -46,7 +47,7 @@ def _engine(export: Export) -> list[Files]:
     if settings.task == "tokens":
         return [model]
     decoupled: Message = {"model_transaction_policy": {"decoupled": Word("true")}}
-    return [model, _python("stream", "Stream", tensors | _instance("CPU") | decoupled)]
+    return [model, _python("generation", "Stream", tensors | _instance("CPU") | decoupled)]
 
 
 def _summarize(export: Export) -> list[Files]:
@@ -54,7 +55,7 @@ def _summarize(export: Export) -> list[Files]:
         "max_batch_size": _SUMMARY_BATCH,
         "input": [_tensor("INPUT0", "STRING", 1)],
         "output": [_tensor("SUMMARY", "STRING", 1)],
-        "dynamic_batching": {"max_queue_delay_microseconds": _SUMMARY_DELAY_US},
+        "dynamic_batching": {"max_queue_delay_microseconds": _SUMMARY_DELAY_US} | _queue(export),
     }
     return [
         _python("summarize", "Summarize", config | _parameters(export.options)) | export.small_files | export.weights
@@ -63,7 +64,7 @@ def _summarize(export: Export) -> list[Files]:
 
 def _embed(export: Export, names: list[str]) -> list[Files]:
     def step(inputs: list[Message], outputs: list[Message]) -> Message:
-        return {"max_batch_size": _EMBED_BATCH, "input": inputs, "output": outputs, "dynamic_batching": {}}
+        return {"max_batch_size": _EMBED_BATCH, "input": inputs, "output": outputs, "dynamic_batching": _queue(export)}
 
     def ragged(*tensors: Message) -> list[Message]:
         return [tensor | {"allow_ragged_batch": Word("true")} for tensor in tensors]
@@ -106,6 +107,10 @@ def _python(module: str, kind: str, config: Message) -> Files:
 
 def _tensor(name: str, kind: str, *dims: int) -> Message:
     return {"name": name, "data_type": Word(f"TYPE_{kind}"), "dims": dims}
+
+
+def _queue(export: Export) -> Message:
+    return {"default_queue_policy": {"max_queue_size": export.queue_size}}
 
 
 def _instance(kind: str) -> Message:

@@ -5,8 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tandem import properties
-from tandem.errors import TandemError
+from tandem.errors import TandemError, quote
 from tandem.settings import Settings
+
+# Limits that a server applies, under DJL's names for them.
+QUEUE_KEY, TIMEOUT_KEY = "job_queue_size", "predict_timeout"
+_DEFAULT_LIMITS = {QUEUE_KEY: 1000, TIMEOUT_KEY: 300}
+
+
+def read_limit(options: Mapping[str, str], key: str) -> int:
+    text = options.get(key, "").strip() or str(_DEFAULT_LIMITS[key])
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise TandemError(f"{key}: should be a whole number from 1 (got {quote(text)})")
+    return int(text)
 
 
 def check_options(options: Mapping[str, str]) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import time
 from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 from tandem.engine.events import Failure
 from tandem.errors import TandemError
-from tandem.hosts.exchange import Hooks
+from tandem.hosts.exchange import Exchange, Hooks
 from tandem.hosts.hosted import hosted_settings
 from tandem.hosts.manifest import FILE_NAME, Manifest
 from tandem.hosts.workload import Body, Workload, exit_soon, start_workload
@@ -18,6 +19,8 @@ from tandem.schemas.call import JSON, error_body
 
 # Over a larger answer, the server drops its worker and so the whole batch. It does not tell the worker its limit.
 _MAX_BYTES = int(os.environ.get("TS_MAX_RESPONSE_SIZE") or 6_553_500)
+# It does the same to a worker that overruns responseTimeout, so a request is given up at this share of it.
+_PATIENCE, _DEFAULT_TIMEOUT_S = 0.9, 120
 
 _workload: Workload | None = None  # TorchServe gives each worker its own process
 
@@ -29,12 +32,19 @@ def handle(requests: list[Mapping[str, Any]] | None, context: Any) -> list[bytes
         _workload = _load(context.system_properties)
     if requests is None:
         return None
-    bodies = [_body(request, context.get_all_request_header(index)) for index, request in enumerate(requests)]
-    answers = []
-    for index, exchange in enumerate(_workload.open(bodies, Hooks())):
-        # Even a stream goes whole: sending a chunk would fix the status of every request in the batch.
-        answer, failure = "".join(_workload.pieces(exchange)).encode(), exchange.refusal
-        if len(answer) > _MAX_BYTES:
+    bodies = [
+        _body(request, context.get_all_request_header(index) | {"requestid": context.get_request_id(index)})
+        for index, request in enumerate(requests)
+    ]
+    limit_s = _PATIENCE * context.model_yaml_config.get("responseTimeout", _DEFAULT_TIMEOUT_S)
+    exchanges, answers = _workload.open(bodies, Hooks()), []
+    for index, (exchange, answer) in enumerate(zip(exchanges, _collect(_workload, exchanges, limit_s), strict=True)):
+        failure = exchange.refusal
+        if not exchange.is_done:
+            exchange.cancel()
+            exchange.take()  # which ends it
+            failure = Failure(f"the answer was not ready in {limit_s:g} s: ask for less", 503)
+        elif len(answer) > _MAX_BYTES:
             failure = Failure(
                 f"the answer has {len(answer)} bytes, and TorchServe carries {_MAX_BYTES}: ask for less", 400
             )
@@ -43,6 +53,20 @@ def handle(requests: list[Mapping[str, Any]] | None, context: Any) -> list[bytes
         context.set_response_content_type(index, JSON if failure else exchange.content_type)
         answers.append(error_body(failure).encode() if failure else answer)
     return answers
+
+
+def _collect(workload: Workload, exchanges: list[Exchange], limit_s: float) -> list[bytes]:
+    """What each has said by the limit. Even a stream goes whole: a chunk would fix the status of the whole batch."""
+    deadline = time.monotonic() + limit_s
+    unfinished: dict[Exchange, list[str]] = {exchange: [] for exchange in exchanges}
+    said = list(unfinished.values())
+    while unfinished and (left_s := deadline - time.monotonic()) > 0:
+        workload.wait(lambda: any(exchange.has_news for exchange in unfinished), left_s)
+        for exchange, pieces in list(unfinished.items()):
+            pieces.append(exchange.take())
+            if exchange.is_done:
+                del unfinished[exchange]
+    return ["".join(pieces).encode() for pieces in said]
 
 
 def _load(system: Mapping[str, Any]) -> Workload:

@@ -48,7 +48,10 @@ class Encode:
                 raise BadRequest(f"a token id should be from 0 to {self._encoder.num_rows - 1} (got {token})")
 
     def __call__(self, inputs: Sequence[list[int]]) -> list[_Floats]:
-        return [rows.numpy() for rows in self._encoder(inputs)]
+        encoded = [rows.numpy() for rows in self._encoder(inputs)]
+        if not all(np.isfinite(rows).all() for rows in encoded):  # pooling would blame the client
+            raise TandemError("the model's embeddings are not finite; if its weights overflow, try option.dtype=fp32")
+        return encoded
 
 
 class Embed:

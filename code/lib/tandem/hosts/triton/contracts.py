@@ -18,14 +18,14 @@ class Contract(NamedTuple):
     read: Callable[[Any], dict[str, Any]]  # a request, as a body
     write: Callable[[Any], wire.Tensors]  # an answer, as tensors
 
+    def body(self, request: Any) -> Body:
+        headers = {"content-type": JSON, "requestid": request.request_id() or "-"}
+        return Body(json.dumps(self.read(request)).encode(), headers)
+
     def respond(self, answer: str, refusal: Failure | None) -> Any:
         if refusal:
             return wire.refusal(respell(refusal.message, {"inputs": self.text_name}), refusal.status)
         return wire.response(self.write(json.loads(answer)))
-
-
-def as_body(fields: dict[str, Any]) -> Body:
-    return Body(json.dumps(fields).encode(), {"content-type": JSON})
 
 
 def _read_prompts(request: Any) -> dict[str, Any]:
@@ -35,7 +35,15 @@ def _read_prompts(request: Any) -> dict[str, Any]:
             raise BadRequest(f"parameters.{name}: text_output has one text for each of text_input, so repeat the input")
     if "max_output_length" in parameters:
         parameters.setdefault("max_new_tokens", parameters.pop("max_output_length"))
-    return {"inputs": wire.read_texts(request, "text_input"), "parameters": parameters, "stream": False}
+    texts, adapter = wire.read_texts(request, "text_input"), parameters.pop("adapters", None)
+    return {"inputs": texts, "adapters": adapter, "parameters": parameters, "stream": False}
+
+
+def _read_stream(request: Any) -> dict[str, Any]:
+    fields = _read_prompts(request)
+    if len(fields["inputs"]) > 1 or fields["parameters"].get("best_of", 1) != 1:
+        raise BadRequest("text_input: a stream takes one text, and gives one sample")
+    return fields | {"stream": True}
 
 
 def _write_texts(results: list[dict[str, Any]]) -> wire.Tensors:
@@ -53,6 +61,9 @@ def _read_tokens(request: Any) -> dict[str, Any]:
 
 
 TEXT = Contract("text_input", _read_prompts, _write_texts)
+STREAM = Contract(
+    "text_input", _read_stream, lambda line: {"text_output": wire.text_tensor([line["token"]["text"]], [])}
+)
 TOKENS = Contract("text", _read_tokens, lambda samples: {"samples": np.array(samples, np.int64)})
 SUMMARY = Contract(
     "INPUT0",

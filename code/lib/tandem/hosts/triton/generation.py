@@ -1,51 +1,18 @@
 """The tasks that run on the engine. `execute` returns at once, so a request joins the batch that is under way."""
 
-import logging
+import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from tandem.engine.events import Failure
+from tandem.hosts.manifest import STREAM_SUFFIX
 from tandem.hosts.triton import wire
-from tandem.hosts.triton.config import configure
-from tandem.hosts.triton.contracts import TEXT, TOKENS, Contract, as_body
-from tandem.hosts.triton.link import Listener
-from tandem.hosts.triton.pump import Pump
-from tandem.hosts.workload import start_workload
-
-log = logging.getLogger(__name__)
-
-
-class Generate:
-    _task, _contract = "generate", TEXT
-
-    def initialize(self, args: Mapping[str, str]) -> None:
-        self._pump = Pump(start_workload(configure(args, self._task), self._fail))
-        self._listener = Listener(args["model_name"], self._pump)
-
-    def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            sender = request.get_response_sender()
-            try:
-                body = as_body(self._contract.read(request))
-            except Exception as error:
-                wire.finish(sender, wire.failure(error))
-            else:
-                self._pump.add(body, _Caller(sender, self._contract))
-
-    def finalize(self) -> None:
-        self._listener.close()
-        self._pump.close()
-
-    def _fail(self, reason: str) -> None:
-        log.error("every request will get 503 until the model is loaded again: %s", reason)
-
-
-class Answer(Generate):
-    _task = "answer"
-
-
-class Tokens(Generate):
-    _task, _contract = "tokens", TOKENS
+from tandem.hosts.triton.config import configure, queue_size_of
+from tandem.hosts.triton.contracts import STREAM, TEXT, TOKENS, Contract
+from tandem.hosts.triton.link import Engines, socket_name
+from tandem.hosts.triton.worker import Supervisor
+from tandem.runtime.ranks import socket_folder
 
 
 class _Caller:
@@ -62,3 +29,72 @@ class _Caller:
 
     def end(self, refusal: Failure | None) -> None:
         wire.finish(self._sender, self._contract.respond(self._answer, refusal))
+
+
+class _Reader(_Caller):
+    """One that gets a response for each of LMI's JSON lines that has text."""
+
+    _interruption: Failure | None = None
+    _has_sent = False
+
+    def send(self, piece: str) -> None:
+        for line in map(json.loads, piece.splitlines()):
+            if "error" in line:
+                self._interruption = Failure(line["error"], line["code"])
+            elif line["token"]["text"] or ("generated_text" in line and not self._has_sent):  # even an empty answer
+                self._sender.send(wire.response(self._contract.write(line)))
+                self._has_sent = True
+
+    def end(self, refusal: Failure | None) -> None:
+        failure = refusal or self._interruption
+        wire.finish(self._sender, self._contract.respond("", failure) if failure else None)
+
+
+class _Relay:
+    _engines: Engines
+    _contract, _client = TEXT, _Caller
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                body = self._contract.body(request)
+            except Exception as error:
+                wire.finish(sender, wire.failure(error))
+            else:
+                self._engines.submit(body, self._client(sender, self._contract))
+
+
+class Generate(_Relay):
+    _task = "generate"
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        name, instance = args["model_name"], os.getpid()
+        path = socket_folder() / socket_name(name, instance)
+        self._supervisor = Supervisor(configure(args, self._task), queue_size_of(args), path)
+        self._engines = Engines(name, instance)
+
+    def is_ready(self) -> bool:
+        """Older servers never ask."""
+        return self._supervisor.is_ready
+
+    def finalize(self) -> None:
+        self._supervisor.close()
+
+
+class Answer(Generate):
+    _task = "answer"
+
+
+class Tokens(Generate):
+    _task, _contract = "tokens", TOKENS
+
+
+class Stream(_Relay):
+    """`NAME_stream`, which streams from the engines of `NAME`."""
+
+    _contract, _client = STREAM, _Reader
+
+    def initialize(self, args: Mapping[str, str]) -> None:
+        wire.prepare_process()
+        self._engines = Engines(args["model_name"].removesuffix(STREAM_SUFFIX))

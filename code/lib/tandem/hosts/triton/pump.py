@@ -1,80 +1,71 @@
-"""One thread that carries every open request's output to its client, so that `execute` need not wait for any."""
+"""The engine's end of a link: it opens each request, and carries its output back."""
 
-import logging
+import contextlib
 import threading
-import time
-from typing import Protocol
+from multiprocessing.connection import Connection
 
 from tandem.engine.events import Failure
 from tandem.hosts.exchange import Exchange, Hooks
 from tandem.hosts.workload import Body, Workload
 
-log = logging.getLogger(__name__)
-
-_MAX_OPEN = 4096  # Triton's own queue is always empty, and so limits nothing
-_POLL_S = 0.05  # between asking whether clients have left
-
-
-class Client(Protocol):
-    def has_left(self) -> bool: ...
-
-    def send(self, piece: str) -> None: ...
-
-    def end(self, refusal: Failure | None) -> None:
-        """Called exactly once."""
+_WAIT_S = 0.05  # an exchange may have had its news before it was listed
+_FULL = Failure("too many requests are waiting already (job_queue_size)", 503)
 
 
 class Pump:
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-        self._open: dict[Exchange, Client] = {}
-        self._changed = threading.Condition()
-        self._is_closing = False
-        self._thread = threading.Thread(target=self._run, name="tandem-pump", daemon=True)
-        self._thread.start()
+    """Each link has its own two threads, so one that is stuck holds up no other."""
 
-    def add(self, body: Body, client: Client) -> None:
-        if len(self._open) >= _MAX_OPEN:
-            client.end(Failure(f"{_MAX_OPEN} requests are open already", 503))
+    def __init__(self, workload: Workload, link: Connection, places: threading.Semaphore) -> None:
+        """`places` counts the requests that all links together may still open."""
+        self._workload, self._link, self._places = workload, link, places
+        self._open: dict[int, Exchange] = {}
+        self._has_hung_up = False
+        self._changed, self._writing = threading.Condition(), threading.Lock()
+        for work in (self._receive, self._answer):
+            threading.Thread(target=work, name="tandem-pump", daemon=True).start()
+
+    def _receive(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                number, body = self._link.recv()
+                if body is not None:
+                    self._begin(number, body)
+                elif exchange := self._open.get(number):
+                    exchange.cancel()
+        for exchange in list(self._open.values()):
+            exchange.cancel()
+        with self._changed:
+            self._has_hung_up = True
+            self._changed.notify()
+
+    def _begin(self, number: int, body: Body) -> None:
+        if not self._places.acquire(blocking=False):
+            self._write(number, "", True, _FULL)
             return
         [exchange] = self._workload.open([body], Hooks())
         if exchange.is_done:
-            client.end(exchange.refusal)
+            self._places.release()
+            self._write(number, "", True, exchange.refusal)
             return
         with self._changed:
-            self._open[exchange] = client
+            self._open[number] = exchange
             self._changed.notify()
 
-    def close(self) -> None:
-        """Open requests fail, and their clients are told."""
-        self._workload.close()
-        with self._changed:
-            self._is_closing = True
-            self._changed.notify()
-        self._thread.join(10)
-
-    def _run(self) -> None:
-        next_poll = 0.0
+    def _answer(self) -> None:
         while True:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._open or self._is_closing) or not self._open:
+                self._changed.wait_for(lambda: self._open or self._has_hung_up)
+                if not self._open:
                     return
-            self._workload.wait(lambda: any(exchange.has_news for exchange in list(self._open)), _POLL_S)
-            if must_poll := time.monotonic() >= next_poll:
-                next_poll = time.monotonic() + _POLL_S
-            for exchange, client in list(self._open.items()):
-                try:
-                    self._serve(exchange, client, must_poll)
-                except Exception:
-                    log.exception("a response could not be sent")
-                    exchange.cancel()
-                    self._open.pop(exchange, None)
+            self._workload.wait(lambda: any(exchange.has_news for exchange in list(self._open.values())), _WAIT_S)
+            for number, exchange in list(self._open.items()):
+                piece = exchange.take() if exchange.has_news else ""
+                if exchange.is_done:
+                    del self._open[number]
+                    self._places.release()
+                if piece or exchange.is_done:
+                    self._write(number, piece, exchange.is_done, exchange.refusal)
 
-    def _serve(self, exchange: Exchange, client: Client, must_poll: bool) -> None:
-        if must_poll and client.has_left():
-            exchange.cancel()
-        if piece := exchange.take():
-            client.send(piece)
-        if exchange.is_done:
-            del self._open[exchange]
-            client.end(exchange.refusal)
+    def _write(self, number: int, piece: str, is_done: bool, refusal: Failure | None) -> None:
+        with self._writing, contextlib.suppress(OSError):  # `_receive` will notice
+            self._link.send((number, piece, is_done, refusal))

@@ -6,7 +6,7 @@ from typing import Any
 from tandem.hosts.exchange import Hooks
 from tandem.hosts.triton import wire
 from tandem.hosts.triton.config import configure
-from tandem.hosts.triton.contracts import SUMMARY, as_body
+from tandem.hosts.triton.contracts import SUMMARY
 from tandem.hosts.workload import start_workload
 
 
@@ -18,7 +18,7 @@ class Summarize:
         responses, bodies = {}, {}
         for index, request in enumerate(requests):
             try:
-                bodies[index] = as_body(SUMMARY.read(request))
+                bodies[index] = SUMMARY.body(request)
             except Exception as error:
                 responses[index] = wire.failure(error)
         for index, exchange in zip(bodies, self._workload.open(list(bodies.values()), Hooks()), strict=True):

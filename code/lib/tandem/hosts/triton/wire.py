@@ -16,7 +16,7 @@ from tandem.errors import BadRequest, TandemError, one_line
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, NDArray[Any]]
-_CODES = {400: "INVALID_ARG", 499: "CANCELLED", 503: "UNAVAILABLE"}
+_CODES = {400: "INVALID_ARG", 413: "INVALID_ARG", 499: "CANCELLED", 503: "UNAVAILABLE"}
 
 
 class _Log(logging.Handler):
@@ -27,7 +27,7 @@ class _Log(logging.Handler):
 
 def prepare_process() -> None:
     """Each instance of a model has a process of its own."""
-    with contextlib.suppress(locale.Error):  # it starts in ASCII, where torch.compile cannot read its own files
+    with contextlib.suppress(locale.Error):  # it starts in ASCII, whatever the environment says
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     logger = logging.getLogger("tandem")
     logger.handlers, logger.propagate = [_Log()], False

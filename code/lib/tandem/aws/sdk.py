@@ -24,6 +24,7 @@ def sagemaker_model(
     """Checks, packages and uploads a bundle, and returns a `sagemaker.Model` whose `deploy()` needs no arguments.
 
     `model` and `options` are the command line's `--model` and `-o`. The check sends `prompt`; None skips that.
+    The folders in `dependencies` go in code/lib.
     Other arguments, such as `sagemaker_session`, `env`, `image_uri` or `vpc_config`, go to `sagemaker.Model`.
     """
     try:
@@ -36,6 +37,7 @@ def sagemaker_model(
     from tandem.aws.account import check_account
     from tandem.aws.cloud import Cloud
     from tandem.aws.prepare import prepare
+    from tandem.aws.ssh_deploy import check_wrapped, with_libraries
     from tandem.aws.target import TIMEOUT_S, Target
     from tandem.bundle import archive
     from tandem.bundle.contents import MANIFEST, File
@@ -50,12 +52,14 @@ def sagemaker_model(
     is_isolated = bool(arguments.get("enable_network_isolation"))
     target = Target("model", role, bucket, instance_type, network_isolation=is_isolated, environment=environment)
 
+    draft = with_libraries(Draft.review(opened), arguments.pop("dependencies", None) or ())
+
     def check_target() -> None:
         target.check(cloud.region)
         check_account(cloud, role, bucket)
 
     choices: dict[str, Any] = {"with_weights": with_weights, "prompt": prompt or "", "boots": prompt is not None}
-    contents = prepare(Draft.review(opened), opened.flagged, cloud, target, check_target, **choices).contents
+    contents = prepare(draft, opened.flagged, cloud, target, check_target, **choices).contents
     place = storage.Place(bucket, f"tandem-sdk/{contents[MANIFEST].digest[-16:]}/")
     if not storage.listing(cloud, place):
         with tempfile.TemporaryDirectory() as scratch:
@@ -66,6 +70,7 @@ def sagemaker_model(
         def deploy(self, initial_instance_count: int = 1, instance_type: str = instance_type, **rest: Any) -> Any:
             if instance_type != sized_for:
                 raise TandemError(f"the package is sized for {sized_for}: give instance_type to sagemaker_model")
+            check_wrapped(self.env or {}, contents, self.enable_network_isolation())
             defaults = {
                 "inference_ami_version": images.ami_for(uri),
                 "model_data_download_timeout": TIMEOUT_S,

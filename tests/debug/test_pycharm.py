@@ -18,6 +18,7 @@ from support.ide import (
     in_preprocess,
     post_later,
     wait_until_detached,
+    with_library,
 )
 from support.ide_pycharm import TIMEOUT_S, PyCharm, line_of
 from support.servers import eventually, flags_for, local_server
@@ -164,12 +165,12 @@ def test_the_pause_setting_stops_each_request(bundle, expected):
 @pytest.mark.slow
 @pytest.mark.skipif(not real_djl.SOURCE, reason="needs DJL_SOURCE")
 def test_under_djl_s_engine_through_the_tunnel(box, bundle, expected, tmp_path):
-    port, local_port = free_port(), free_port()
+    port, local_port, served = free_port(), free_port(), with_library(copy_of(bundle, tmp_path.resolve() / "served"))
     options = ON_CPU | {"option.debug": "pydevd", "option.debug_port": port, "option.debug_build": BUILDS[0]}
     with (
-        real_djl.real_djl(bundle, options, degree=2) as host,
+        real_djl.real_djl(served, options, degree=2) as host,
         box.tunnel(copy_of(bundle, tmp_path / "project"), "--port", port, "--local-port", local_port),
-        PyCharm(local_port, [in_preprocess(bundle)]) as ide,
+        PyCharm(local_port, [in_preprocess(served)]) as ide,
     ):
         assert ide.greeted.wait(TIMEOUT_S)
         stop_and_resume(ide, host, expected)

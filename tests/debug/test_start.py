@@ -8,7 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from support.bundles import TOKEN, make_wheel
+from support import real_djl
+from support.bundles import TOKEN, edit, make_bundle, make_wheel
+from support.ide import ON_CPU, post_later, with_library
 from support.servers import eventually
 from tandem import debug
 from tandem.debug import helper, install
@@ -147,3 +149,15 @@ def test_a_build_is_installed_once_and_one_that_fails_leaves_serving_on(tmp_path
     assert install.fetch_debugger("pydevd", "1") == folder and (folder / "pydevd_pycharm.py").is_file()
     assert not debug.start(Settings(debug="pydevd", debug_build="2.3.4"), rank=0)
     assert "serving without a debugger" in caplog.text and "pydevd-pycharm~=2.3.4" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not real_djl.SOURCE, reason="needs DJL_SOURCE")
+def test_two_ranks_serve_under_djl_while_one_helper_is_still_at_work(container, tiny, expected, tmp_path):
+    bundle = with_library(make_bundle(tmp_path / "bundle", tiny()))
+    (bundle / "code/lib" / helper.MODULE).symlink_to(container.folder)
+    (container.folder / "busy").touch()
+    redirect = f"import tandem.debug.helper\ntandem.debug.helper.CONTAINER_ENVIRONMENT = Path('{container.environ}')"
+    edit(bundle / "code/model.py", "import tandem", redirect)
+    with real_djl.real_djl(bundle, ON_CPU, degree=2, env={"TMPDIR": str(tmp_path)}) as host:
+        assert post_later(host).result() == expected and len(eventually(container.calls)) == 1

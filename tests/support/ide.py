@@ -36,6 +36,13 @@ def copy_of(bundle, folder):
     return shutil.copytree(bundle, folder)
 
 
+def with_library(bundle):
+    """DJL finds Tandem only inside the bundle."""
+    (bundle / "code/lib").mkdir()
+    (bundle / "code/lib/tandem").symlink_to(LIBRARY)
+    return bundle
+
+
 def launch_entry(project):
     return json.loads((project / ".vscode/launch.json").read_text())["configurations"][0]
 

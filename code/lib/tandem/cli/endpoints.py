@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from tandem.cli.cloud_flags import confirm, open_endpoint, with_region, with_yes
+from tandem.cli.flags import with_sampling
 from tandem.errors import BadRequest
 
 _FOLLOW_EVERY_S = 2
@@ -16,13 +17,7 @@ _FOLLOW_EVERY_S = 2
 @click.command()
 @click.argument("name")
 @click.argument("prompt", default="-")
-@click.option("--max-new-tokens", type=int, default=64)
-@click.option("--temperature", type=float, help="This, --top-k or --top-p turns sampling on.")
-@click.option("--top-k", type=int)
-@click.option("--top-p", type=float)
-@click.option("--repetition-penalty", type=float)
-@click.option("--seed", type=int)
-@click.option("--stop", "stop_sequences", metavar="TEXT", multiple=True, help="Stop before this. Repeatable.")
+@with_sampling
 @click.option("--stream/--no-stream", default=True, help="Print tokens as they come, or what postprocess returns.")
 @click.option("--adapter", metavar="NAME", help="One of the bundle's adapters.")
 @click.option("--raw", is_flag=True, help="Send PROMPT as the whole JSON body, and print the answer as it is.")

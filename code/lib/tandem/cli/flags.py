@@ -13,6 +13,21 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 Command = Callable[..., None]
 
 
+def with_sampling(command: Command) -> Command:
+    """Each flag is named as a request's parameter is."""
+    for option in (
+        click.option("--stop", "stop_sequences", metavar="TEXT", multiple=True, help="Stop before this. Repeatable."),
+        click.option("--seed", type=int),
+        click.option("--repetition-penalty", type=float),
+        click.option("--top-p", type=float),
+        click.option("--top-k", type=int),
+        click.option("--temperature", type=float, help="This, --top-k or --top-p turns sampling on."),
+        click.option("--max-new-tokens", type=int, default=64),
+    ):
+        command = option(command)
+    return command
+
+
 def with_model_flags(command: Command) -> Command:
     for option in (
         click.option(

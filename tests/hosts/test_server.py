@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import threading
 from pathlib import Path
 
 import psutil
@@ -94,3 +95,17 @@ def test_a_busy_port_is_named(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run_tandem("serve", "--model", tiny(), "--port", taken.getsockname()[1])
     assert result.returncode == 1 and "Address already in use" in result.stderr
+
+
+@pytest.mark.slow
+def test_what_outlasts_the_drain_gets_an_error_within_sagemakers_thirty_seconds(tiny):
+    with local_server("--model", tiny(), "-o", "option.max_rolling_batch_size=1") as started:
+        with started.http.stream("POST", "/invocations", json=ENDLESS) as response:
+            lines = response.iter_lines()
+            next(lines)
+            started.process.terminate()
+            killer = threading.Timer(30, started.process.kill)  # as SageMaker would
+            killer.start()
+            assert json.loads(list(lines)[-1])["code"] == 503
+        assert started.process.wait() == 0
+        killer.cancel()

@@ -134,6 +134,12 @@ def test_a_grammar_on_a_sentencepiece_vocabulary(tiny):
             jsonschema.validate(json.loads(each.text), PERSON)
 
 
+def test_a_grammar_that_would_stall_the_batch_is_refused(engine, monkeypatch):
+    monkeypatch.setattr("tandem.engine.grammar._MAX_MASK_S", -1)
+    with pytest.raises(BadRequest, match="regex: is too complex"):
+        engine.generate("Hi", regex="slow")
+
+
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
@@ -141,6 +147,7 @@ def test_a_grammar_on_a_sentencepiece_vocabulary(tiny):
         ({"json_schema": {"type": "colour"}}, "json_schema: cannot be followed: .*colour"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema: cannot be followed"),
         ({"json_schema": {"const": "a" * 200_000}}, "at most 131072 characters"),
+        ({"json_schema": {"const": float("nan")}}, "is not JSON"),
         ({"json_schema": {}, "regex": "a"}, "cannot go with"),
         ({"regex": "a", "num_beams": 2}, "num_beams: cannot go with"),
         ({"num_beams": 2, "do_sample": True}, "cannot be sampled"),

@@ -93,6 +93,7 @@ class Settings(BaseModel):
     output_formatter: Annotated[Literal["json", "jsonlines", "sse"], _AnyCase] | None = None
     tgi_compat: bool = False
     chat_template: str | None = None
+    log_requests: bool = True
     metrics_file: Path | None = None
     metrics_interval: float = Field(60, ge=0.1)
     text_max_new_tokens: int = Field(256, ge=1)

@@ -62,8 +62,9 @@ def generate(bundle: Bundle, prompt: str, echo: bool, stream: bool, **parameters
 
     from tandem.hosts.local.frontend import Frontend
     from tandem.hosts.local.once import print_answer
+    from tandem.hosts.monitor import QUIET
     from tandem.schemas.body import decode_text
 
     if prompt == "-":
         prompt = decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n")
-    asyncio.run(print_answer(Frontend(bundle.folder, bundle.options), prompt, parameters, stream, echo))
+    asyncio.run(print_answer(Frontend(bundle.folder, QUIET | bundle.options), prompt, parameters, stream, echo))

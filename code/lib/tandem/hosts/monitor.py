@@ -13,6 +13,8 @@ from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# For a command that prints one answer, which log lines would cut into.
+QUIET = {"log_requests": "false", "metrics_interval": "1e9"}
 _FILE_INTERVAL_S = 1
 _PLAIN_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 # Takes a request's status, and how many tokens it read and wrote.
@@ -34,7 +36,8 @@ class Monitor:
         def end(status: int, num_in: int, num_out: int) -> None:
             with self._counting:
                 self._statuses[status] += 1
-            log.info(
+            log.log(
+                logging.INFO if self._settings.log_requests else logging.DEBUG,
                 "tandem request: id=%s status=%d prompt_tokens=%d new_tokens=%d total_ms=%.1f",
                 name if _PLAIN_ID.fullmatch(name) else quote(name),
                 *(status, num_in, num_out, 1000 * (time.monotonic() - started)),

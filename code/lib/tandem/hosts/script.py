@@ -9,6 +9,7 @@ from pathlib import Path
 from tandem import properties
 from tandem.errors import TandemError
 from tandem.hosts.exchange import Hooks, Postprocess, Preprocess
+from tandem.hosts.monitor import QUIET
 from tandem.hosts.workload import Body, start_workload
 from tandem.settings import Settings
 
@@ -28,7 +29,7 @@ def run_once(
     try:
         merged = properties.with_environment(properties.read(bundle), os.environ)
         merged = properties.with_flags(merged, flags.model, flags.tensor_parallel, flags.o)
-        settings = Settings.from_options(properties.as_options(merged) | {"model_dir": bundle})
+        settings = Settings.from_options(QUIET | properties.as_options(merged) | {"model_dir": bundle})
         workload = start_workload(settings)
     except TandemError as error:
         sys.exit(f"Error: {error}")

@@ -87,7 +87,8 @@ class Frontend:
         for ticket in tickets:
             if not ticket.is_done:
                 self.num_dropped += 1
-                log.info("tandem request: id=%s status=503", ticket.properties["requestId"])
+                if self.settings.log_requests:
+                    log.info("tandem request: id=%s status=503", ticket.properties["requestId"])
                 ticket.fail(Failure(reason, 503))
 
     async def _feed(self, worker: Worker) -> None:

@@ -27,7 +27,7 @@ async def serve(frontend: Frontend, host: str, port: int, on_ready: Callable[[st
     app.add_routes(sagemaker.routes(frontend, properties_of))
     app.add_routes(clients.routes())
     app.add_routes(playground.routes())
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_DRAIN_S)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port).start()  # before the model loads, so that a busy port fails at once
@@ -50,7 +50,9 @@ async def serve(frontend: Frontend, host: str, port: int, on_ready: Callable[[st
         async with frontend.running():
             on_ready(f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}")
             await stop.wait()
-            await runner.cleanup()
+            draining = asyncio.create_task(runner.cleanup())
+            await asyncio.wait([draining], timeout=_DRAIN_S)
+        await asyncio.wait([draining], timeout=1)  # what was still open has now been given its error
 
 
 @web.middleware

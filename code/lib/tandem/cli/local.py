@@ -8,7 +8,7 @@ import click
 from tandem.bundle.folder import Bundle
 from tandem.cli.debug import with_debugger
 from tandem.cli.docker import serve_in_docker
-from tandem.cli.flags import FOLDER, with_local_bundle
+from tandem.cli.flags import FOLDER, with_local_bundle, with_sampling
 from tandem.errors import TandemError
 
 
@@ -46,13 +46,7 @@ def serve(bundle: Bundle, host: str, port: int, docker: bool, image: str | None,
 @click.command()
 @click.argument("prompt")
 @click.option("--bundle", type=FOLDER, help="As for `serve`.")
-@click.option("--max-new-tokens", type=int, default=64)
-@click.option("--temperature", type=float, help="This, --top-k or --top-p turns sampling on.")
-@click.option("--top-k", type=int)
-@click.option("--top-p", type=float)
-@click.option("--repetition-penalty", type=float)
-@click.option("--seed", type=int)
-@click.option("--stop", "stop_sequences", metavar="TEXT", multiple=True, help="Stop before this. Repeatable.")
+@with_sampling
 @click.option("--echo", is_flag=True, help="Print the prompt first.")
 @click.option("--stream/--no-stream", default=True, help="Print tokens as they come, or what postprocess returns.")
 @with_local_bundle

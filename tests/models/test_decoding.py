@@ -85,6 +85,14 @@ def test_beams_on_two_ranks_and_on_a_model_with_its_own_cache(tiny, kind, degree
     assert [each.token_ids for each in found] == expected
 
 
+def test_ranks_share_each_sampled_token(tiny, oracle):
+    """Ranks that each drew their own would go on from different texts, and their sum would be no text's logits."""
+    with open_engine(tiny(), 2, overlap_steps=True) as opened:
+        found = opened.generate("Hi", temperature=1, max_new_tokens=64, ignore_eos=True)
+    table = oracle.log_probs(oracle.tokenizer("Hi").input_ids + found.token_ids)[-65:-1]
+    assert [token.log_prob for token in found.tokens] == pytest.approx(table[range(64), found.token_ids], abs=1e-3)
+
+
 def test_a_stop_sequence_ends_a_beam(engine):
     whole = engine.generate(PROMPT, num_beams=3, max_new_tokens=20)
     stop = next(token.text for token in whole.tokens[2:] if token.text.strip().isalpha())

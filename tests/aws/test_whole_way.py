@@ -119,7 +119,7 @@ def test_a_real_ctrl_c(aws, stub_bundle):
         assert "Run the same command" in process.communicate()[1] and process.returncode == 130
     aws.polls = aws.changes["demo"]["polls"] + 4
     assert "Created demo" in tandem("deploy", stub_bundle, *WHERE, "--no-boot").text
-    assert aws.changes_made() == []
+    assert [operation for _, operation, _ in aws.changes_made()] == ["PutDashboard", "AddTags"]
 
 
 @pytest.mark.slow

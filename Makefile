@@ -28,7 +28,7 @@ test-slow: $(READY)
 $(LMI)/ready:
 	micromamba create --quiet --yes --prefix ./$(LMI) --channel conda-forge python=3.12 'pytorch-cpu>=2.10,<2.12' pip
 	$(LMI)/bin/pip install --quiet 'transformers==5.9.*' 'deepspeed>=0.20.3,<0.21' pydantic \
-		aiohttp click httpx hypothesis pytest pytest-timeout
+		'llguidance==1.3.*' prometheus-client aiohttp click httpx hypothesis pytest pytest-timeout
 	touch $@
 
 test-lmi: $(LMI)/ready

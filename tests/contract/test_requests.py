@@ -186,3 +186,8 @@ def test_beams(host, oracle):
 def test_chat_without_a_template_says_so(host):
     response = host.post({"messages": [{"role": "user", "content": "Hi"}]})
     assert response.status == 400 and "no chat template; set option.chat_template" in response.json()["error"]
+
+
+def test_a_schema_and_a_pattern(host):
+    assert json.loads(text_of(host, json_schema={"const": {"a": [1, "é"]}}, max_new_tokens=40)) == {"a": [1, "é"]}
+    assert text_of(host, regex=r"\d{1,3}").isdecimal()

@@ -90,8 +90,10 @@ class Grammars:
         with self._indexing:
             if self._tokenizer is None:
                 size = max(self._num_rows, self._vocabulary.size)
+                # The LMI image's llguidance takes one end token only.
+                ends = self._end_tokens if hasattr(LLTokenizer, "eos_tokens") else self._end_tokens[0]
                 try:
-                    self._tokenizer = LLTokenizer(self._vocabulary.to_json(), size, self._end_tokens)
+                    self._tokenizer = LLTokenizer(self._vocabulary.to_json(), size, ends)
                 except ValueError as error:
                     raise BadRequest(f"{field}: llguidance cannot read this model's tokenizer: {error}") from None
             return self._tokenizer

@@ -16,6 +16,7 @@ from tandem.settings import Settings
 
 MAX_MESSAGES = 2048
 _DEFAULT_COMPLETION_TOKENS = 16
+_ROLES = {"developer": "system", "system": "system", "user": "user", "assistant": "assistant"}
 # Read here, or of no consequence to the text.
 _NOT_PARAMETERS = {
     *("adapters", "echo", "messages", "model", "prompt", "stream", "stream_options"),
@@ -97,7 +98,7 @@ def _messages(given: Any) -> list[dict[str, Any]]:
         texts = [part["text"] for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
         if len(texts) < len(parts):
             raise BadRequest(f"messages[{index}].content: should be text, or parts that are (got {quote(content)})")
-        messages.append(message | {"role": "system" if role == "developer" else role, "content": "\n".join(texts)})
+        messages.append(message | {"role": _ROLES.get(role.strip().lower(), role), "content": "\n".join(texts)})
     return messages
 
 

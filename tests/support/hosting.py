@@ -5,6 +5,7 @@ Each is installed on first use into the user's cache folder, outside the virtual
 
 import contextlib
 import os
+import random
 import shutil
 import signal
 import socket
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -38,15 +40,19 @@ def _install(*requirements):
 
 
 def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Below those that the kernel hands out, since a server binds its ports only once its models have loaded."""
+
+    def is_free(port):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    return list(islice(filter(is_free, random.SystemRandom().sample(range(20_000, 32_000), 200)), count))
 
 
 class Server(Client):
     def __init__(self, process, port, log_path):
         self.process, self.address, self._log_path = process, f"127.0.0.1:{port}", log_path
-        limits = httpx.Limits(max_keepalive_connections=0)  # TorchServe hangs up after an error, without saying so
-        self.http = httpx.Client(base_url=f"http://{self.address}", timeout=300, trust_env=False, limits=limits)
+        self.http = httpx.Client(base_url=f"http://{self.address}", timeout=300, trust_env=False)
 
     @property
     def log(self):
@@ -54,19 +60,18 @@ class Server(Client):
 
     def wait_for(self, url, is_ready):
         def check():
-            assert self.process.poll() is None and "Backend worker process died" not in self.log, self.log[-6000:]
+            assert self.process.poll() is None and "Backend worker process died" not in self.log, self.log[-20_000:]
             with contextlib.suppress(httpx.TransportError):
                 return is_ready(self.http.get(url))
 
         eventually(check, _START_S)
 
-    def processes(self, mark):
-        """The server's first descendant whose command line or working folder has this text, and then its own."""
-        for process in psutil.Process(self.process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if mark in " ".join([*process.cmdline(), process.cwd()]):
-                    return [process, *process.children(recursive=True)]
-        return []
+    @property
+    def ranks(self):
+        """The processes of the server's one model that has two ranks."""
+        descendants = psutil.Process(self.process.pid).children(recursive=True)
+        [follower] = [each for each in descendants if "tandem.runtime.follower" in each.cmdline()]
+        return [follower.parent(), follower]
 
     def model(self, name):
         """A client of one of TorchServe's models."""

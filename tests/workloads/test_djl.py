@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(params=["local", pytest.param("djl", marks=pytest.mark.skipif(not SOURCE, reason="no DJL_SOURCE"))])
 def start(request):
     def started(task, model, **options):
-        options = {"task": task, "model_id": model, "dtype": "fp32", **options}
+        options = {"task": task, "model_id": model, "dtype": "fp32", "cpu_threads": 1, **options}
         options = {f"option.{key}": value for key, value in options.items()}
         return real_djl(ROOT, options) if request.param == "djl" else local_server(ROOT, *flags_for(options))
 

@@ -21,8 +21,17 @@ from tandem.settings import Settings
 TEXTS = ["Hi", passage(7), passage(8, 3), passage(30, 11), passage(55, 40), passage(400)]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tiny models gain nothing from more, and on a busy machine each product would wait for all of them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def serving(task, model, **options):
-    defaults = {"dtype": "fp32", "device": "cpu", "max_cache_tokens": 4096}
+    defaults = {"dtype": "fp32", "device": "cpu", "cpu_threads": 1, "max_cache_tokens": 4096}
     return contextlib.closing(
         start_workload(Settings.from_options(defaults | options | {"task": task, "model_id": model}))
     )

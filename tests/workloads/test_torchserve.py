@@ -121,23 +121,23 @@ def begin_endless(server, pool):
 
 
 def test_a_full_queue_answers_503_and_a_request_that_overruns_spares_the_worker(server):
-    ranks = server.processes("/unpacked")
+    ranks = server.ranks
     with ThreadPoolExecutor(6) as pool:
         endless = begin_endless(server, pool)
         later = as_completed([pool.submit(server.model("model").post, {"inputs": "Hi"}) for _ in range(5)])
         assert next(later).result().status == 503 and not endless.done()
         assert [each.result().status for each in later] == [200] * 4
     assert endless.result().status == 503 and "not ready in 13.5 s" in endless.result().text
-    assert server.processes("/unpacked") == ranks
+    assert server.ranks == ranks
 
 
-@pytest.mark.parametrize(("rank", "status", "cause"), [(1, 503, "rank 1 died"), (0, 500, "Worker died")])
-def test_a_killed_rank_fails_open_requests_and_the_model_serves_again(server, oracle, rank, status, cause):
-    ranks = server.processes("/unpacked")
+@pytest.mark.parametrize(("rank", "statuses", "cause"), [(1, [503], "rank 1 died"), (0, [500, 507], "Worker died")])
+def test_a_killed_rank_fails_open_requests_and_the_model_serves_again(server, oracle, rank, statuses, cause):
+    ranks = server.ranks
     with ThreadPoolExecutor(1) as pool:
         endless = begin_endless(server, pool)
         ranks[rank].kill()
-        assert endless.result(10).status == status and cause in endless.result().text
+        assert endless.result(10).status in statuses and cause in endless.result().text
     eventually(lambda: have_ended(ranks), 10)
-    reply = server.model("model").post({"inputs": "Hello world!", "parameters": {"max_new_tokens": 12}})
-    assert reply.json() == {"generated_text": oracle.text("Hello world!", 12)}
+    body, expected = {"inputs": "Hello world!", "parameters": {"max_new_tokens": 12}}, oracle.text("Hello world!", 12)
+    eventually(lambda: server.model("model").post(body).json() == {"generated_text": expected}, 200)

@@ -4,6 +4,7 @@ import json
 import queue
 import shutil
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,7 +97,7 @@ def test_a_full_queue_answers_503_and_those_who_leave_free_their_places(server):
 
 @pytest.mark.parametrize("rank", [1, 0])
 def test_a_killed_rank_fails_open_requests_and_the_model_serves_again(server, oracle, rank):
-    _, *ranks = server.processes("/gptj/1/model.py")
+    ranks = server.ranks
     body, errors = {"text_input": "Hi", "parameters": ENDLESS}, queue.Queue()
     with grpc.InferenceServerClient(server.grpc_address) as client:
         begin_endless(client, "gptj", errors)
@@ -115,6 +116,7 @@ def test_a_killed_rank_fails_open_requests_and_the_model_serves_again(server, or
 def test_sigterm_lets_a_stream_finish_and_leaves_nothing(server):
     """The last test, since it ends the server."""
     processes = psutil.Process(server.process.pid).children(recursive=True)
+    shared = {Path(each.path) for process in processes for each in process.memory_maps() if "/dev/shm/" in each.path}
     parameters = ENDLESS | {"max_new_tokens": 300}
     expected = ask(server, "gptj", "Hi", **parameters)
     with server.http.stream("POST", STREAM, json={"text_input": "Hi", "parameters": parameters}) as reply:
@@ -125,4 +127,5 @@ def test_sigterm_lets_a_stream_finish_and_leaves_nothing(server):
     server.http.close()
     assert server.process.wait(60) == 0
     eventually(lambda: have_ended(processes), 10)
+    assert shared and not any(path.exists() for path in shared)
     assert not [*socket_folder().glob(f"triton-{server.process.pid}-*")]

@@ -55,7 +55,7 @@ def _summarize(export: Export) -> list[Files]:
         "max_batch_size": _SUMMARY_BATCH,
         "input": [_tensor("INPUT0", "STRING", 1)],
         "output": [_tensor("SUMMARY", "STRING", 1)],
-        "dynamic_batching": {"max_queue_delay_microseconds": _SUMMARY_DELAY_US} | _queue(export),
+        "dynamic_batching": {"max_queue_delay_microseconds": _SUMMARY_DELAY_US, **_queue(export)},
     }
     return [
         _python("summarize", "Summarize", config | _parameters(export.options)) | export.small_files | export.weights

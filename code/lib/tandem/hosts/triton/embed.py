@@ -1,6 +1,6 @@
 """The first two steps of the `embed` ensemble."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from tandem.tasks.defaults import with_default_model
 from tandem.tasks.embed import Encode, load_tokenizer
 from tandem.tasks.pooling import check_mask
 from tandem.tasks.whole import Source
+
+_Rows = tuple[list[list[int]], NDArray[np.bool_]]  # each text's ids, and where they were
 
 
 def _source(args: Mapping[str, str]) -> Source:
@@ -39,21 +41,16 @@ class Encoder:
         self._encode = Encode(_source(args))
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        responses, accepted = {}, {}
-        for index, request in enumerate(requests):
-            try:
-                accepted[index] = self._read(request)
-            except Exception as error:
-                responses[index] = wire.failure(error)
-        outcomes = each_or_alone(self._encode, [texts for texts, _ in accepted.values()])
-        for (index, (_, mask)), outcome in zip(accepted.items(), outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                responses[index] = wire.failure(outcome)
-            else:
-                responses[index] = wire.response({"TOKEN_EMBEDS": _spread(outcome, mask)})
-        return [responses[index] for index in range(len(requests))]
+        return wire.answer_together(requests, self._read, self._respond)
 
-    def _read(self, request: Any) -> tuple[list[list[int]], NDArray[np.bool_]]:
+    def _respond(self, batch: list[_Rows]) -> Iterator[Any]:
+        for (_, mask), outcome in zip(batch, each_or_alone(self._encode, [texts for texts, _ in batch]), strict=True):
+            if isinstance(outcome, Exception):
+                yield wire.failure(outcome)
+            else:
+                yield wire.response({"TOKEN_EMBEDS": _spread(outcome, mask)})
+
+    def _read(self, request: Any) -> _Rows:
         ids, mask = wire.read_tensor(request, "INPUT_IDS"), wire.read_tensor(request, "ATTENTION_MASK")
         if ids.shape != mask.shape:
             raise BadRequest(f"INPUT_IDS is {list(ids.shape)}, and ATTENTION_MASK {list(mask.shape)}")

@@ -1,13 +1,13 @@
 """`summarize`, a dynamic batch at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tandem.hosts.exchange import Hooks
 from tandem.hosts.triton import wire
 from tandem.hosts.triton.config import configure
 from tandem.hosts.triton.contracts import SUMMARY
-from tandem.hosts.workload import start_workload
+from tandem.hosts.workload import Body, start_workload
 
 
 class Summarize:
@@ -15,13 +15,9 @@ class Summarize:
         self._workload = start_workload(configure(args, "summarize"))
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        responses, bodies = {}, {}
-        for index, request in enumerate(requests):
-            try:
-                bodies[index] = SUMMARY.body(request)
-            except Exception as error:
-                responses[index] = wire.failure(error)
-        for index, exchange in zip(bodies, self._workload.open(list(bodies.values()), Hooks()), strict=True):
+        return wire.answer_together(requests, SUMMARY.body, self._respond)
+
+    def _respond(self, bodies: list[Body]) -> Iterator[Any]:
+        for exchange in self._workload.open(bodies, Hooks()):
             answer = "".join(self._workload.pieces(exchange))
-            responses[index] = SUMMARY.respond(answer, exchange.refusal)
-        return [responses[index] for index in range(len(requests))]
+            yield SUMMARY.respond(answer, exchange.refusal)

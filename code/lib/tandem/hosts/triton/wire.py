@@ -4,8 +4,8 @@ import contextlib
 import json
 import locale
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as backend
@@ -15,6 +15,7 @@ from tandem.errors import BadRequest, TandemError, one_line
 
 log = logging.getLogger(__name__)
 
+_Read = TypeVar("_Read")
 Tensors = Mapping[str, NDArray[Any]]
 _CODES = {400: "INVALID_ARG", 413: "INVALID_ARG", 499: "CANCELLED", 503: "UNAVAILABLE"}
 
@@ -92,6 +93,20 @@ def answer_each(requests: Sequence[Any], answer: Callable[[Any], Tensors]) -> li
         except Exception as error:
             responses.append(failure(error))
     return responses
+
+
+def answer_together(
+    requests: Sequence[Any], read: Callable[[Any], _Read], respond: Callable[[list[_Read]], Iterable[Any]]
+) -> list[Any]:
+    """`respond` gets every request that could be read, and gives a response for each."""
+    responses, accepted = {}, {}
+    for index, request in enumerate(requests):
+        try:
+            accepted[index] = read(request)
+        except Exception as error:
+            responses[index] = failure(error)
+    responses.update(zip(accepted, respond(list(accepted.values())), strict=True))
+    return [responses[index] for index in range(len(requests))]
 
 
 def finish(sender: Any, last: Any = None) -> None:

@@ -40,7 +40,7 @@ class IdleRunner:
     def __init__(self, step_s, turns):
         self._step_s, self._turns, self._busy_until = step_s, turns, 0.0
         self._tokens = random.Random(0).choices(range(NUM_ROWS), k=8192)
-        self._log_probs = [-token / 9973 for token in self._tokens]
+        self._log_probs = [round(-token / 9973, 7) for token in self._tokens]
         self.launches = []
 
     def launch(self, plan):
@@ -88,7 +88,7 @@ def serve(vocabulary, num_requests, step_s=0.0):
         if turns:
             turns.release()
         service.answer(inputs, Hooks())
-        num_requests, num_open = num_requests - num_new, len(service._slots)
+        num_requests, num_open = num_requests - num_new, len(service._open)
     engine.close()
     pairs = zip(runner.launches, runner.launches[1:], strict=False)
     return statistics.median(later - earlier for (earlier, size), (later, _) in pairs if size == STREAMS)
@@ -99,6 +99,12 @@ def body(vocabulary, rng):
     return bytearray(json.dumps({"inputs": prompt, "stream": True, "parameters": {"max_new_tokens": NUM_OUT}}).encode())
 
 
+def seconds(vocabulary, count):
+    started = time.perf_counter()
+    serve(vocabulary, count)
+    return time.perf_counter() - started
+
+
 def main():
     source = os.environ.get("DJL_SOURCE")
     sys.path.append(f"{source}/engines/python/setup" if source else str(ROOT / "code/lib/tandem/hosts/local/worker"))
@@ -106,15 +112,15 @@ def main():
         write_shape(Path(folder))
         vocabulary = Vocabulary(Tokenizer.from_file(f"{folder}/tokenizer.json"))
     serve(vocabulary, STREAMS)
-    print(f"host time a step: {1000 * statistics.median(serve(vocabulary, STREAMS) for _ in range(5)):.1f} ms")
+    print(f"host time a step: {1000 * statistics.median(serve(vocabulary, STREAMS) for _ in range(9)):.1f} ms")
     print(f"a step, when the device takes 10 ms: {1000 * serve(vocabulary, STREAMS, 0.01):.1f} ms")
-    for count in (STREAMS, 10 * STREAMS):
-        started = time.perf_counter()
-        serve(vocabulary, count)
-        taken = time.perf_counter() - started
+    # Ten small runs stand round the large one, so that a slow spell of the machine slows both.
+    times = [seconds(vocabulary, count) for count in [STREAMS] * 5 + [10 * STREAMS] + [STREAMS] * 5]
+    large = times.pop(5)
+    for count, taken in ((STREAMS, statistics.mean(times)), (10 * STREAMS, large)):
         tracemalloc.start()
         serve(vocabulary, count)
-        print(f"{count} requests: {taken:.1f} s, {tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB at the peak")
+        print(f"{count} requests: {taken:.2f} s, {tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB at the peak")
         tracemalloc.stop()
 
 

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from tandem.engine.events import Event
 from tandem.engine.job import Job
 from tandem.engine.rules import NgramBans
-from tandem.engine.sequence import Alternatives, Sequence
+from tandem.engine.sequence import Sequence
 from tandem.engine.text import Vocabulary
+from tandem.engine.transcript import Alternatives
 from tandem.errors import BadRequest
 from tandem.runtime.plan import Candidate
 

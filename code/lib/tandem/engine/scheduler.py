@@ -11,9 +11,10 @@ from tandem.engine.events import Event, Failure
 from tandem.engine.job import Job
 from tandem.engine.meter import Meter
 from tandem.engine.pool import PagePool
-from tandem.engine.sequence import Score, Sequence
+from tandem.engine.sequence import Sequence
 from tandem.engine.step import Step
 from tandem.engine.text import Vocabulary
+from tandem.engine.transcript import Score
 from tandem.errors import BadRequest
 from tandem.kernels.pages import PAGE_SIZE, pages_for
 from tandem.runtime.plan import StepResult
@@ -125,11 +126,7 @@ class Scheduler:
         now, times_before = time.monotonic(), []
         for sequence, event in step.read(result):
             job = sequence.job
-            if isinstance(event, Failure):
-                self.end(job, event)
-            elif event is None:
-                self._advance(job, now)
-            else:
+            if isinstance(event, Event):
                 if sequence.latest_token_at:
                     times_before.append(sequence.latest_token_at)
                 else:
@@ -140,6 +137,10 @@ class Scheduler:
                     if all(sample.is_finished for sample in self._open[job]):
                         del self._open[job]
                 job.events.append(event)
+            elif event is None:
+                self._advance(job, now)
+            else:
+                self.end(job, event)
         self._meter.count_later_tokens(now, times_before)
 
     def _count_first(self, job: Job, event: Event, now: float) -> None:
@@ -236,11 +237,14 @@ class Scheduler:
         return sequence
 
     def _write(self, draft: _Draft) -> Step:
-        step, limits = Step(draft.copies), self._limits
+        limits = self._limits
         is_quiet = not draft.prefills and not self._waiting
         guesses_each = limits.free_rows // len(draft.decodes) - 1 if is_quiet else 0
         self.needs_tokens = any(sequence.needs_tokens for sequence in self._running)
-        for sequence, count in [*((sequence, 1) for sequence in draft.decodes), *draft.prefills]:
+        steady = [] if guesses_each > 0 else [sequence for sequence in draft.decodes if sequence.latest_token_at]
+        others = [(sequence, 1) for sequence in draft.decodes if not (steady and sequence.latest_token_at)]
+        step = Step(draft.copies, steady)
+        for sequence, count in others + draft.prefills:
             guesses = sequence.guess(guesses_each) if guesses_each > 0 else None
             is_up_to_date = sequence.length == len(sequence.tokens)
             step.add(sequence, count)
@@ -251,8 +255,10 @@ class Scheduler:
             # A guess that came a token too late still says that the next step is worth waiting for.
             if guesses:
                 self.needs_tokens = True
-            if limits.caches_prefixes and sequence.num_cached >= sequence.num_remembered + PAGE_SIZE:
-                self._remember(sequence)
+        if limits.caches_prefixes:
+            for sequence in self._running:
+                if sequence.num_cached >= sequence.num_remembered + PAGE_SIZE:
+                    self._remember(sequence)
         return step
 
     def _remember(self, sequence: Sequence) -> None:

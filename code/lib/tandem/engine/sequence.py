@@ -4,16 +4,15 @@ import hashlib
 import random
 from array import array
 
-from tandem.engine.events import Completion, Event, FinishReason, Token
+from tandem.engine.events import Event, Token
 from tandem.engine.job import Job
 from tandem.engine.lookup import PromptLookup
-from tandem.engine.rules import NgramBans, StopStrings
+from tandem.engine.rules import NgramBans
 from tandem.engine.text import Vocabulary
+from tandem.engine.transcript import Alternatives, Score, Transcript
 from tandem.kernels.pages import PAGE_SIZE
 from tandem.runtime.plan import Pick
 
-Alternatives = list[tuple[int, float]] | None
-Score = tuple[float | None, Alternatives]
 _new = tuple.__new__  # makes a named tuple in a third of the time, which counts for hundreds a step
 
 
@@ -48,15 +47,12 @@ class Sequence:
         self._random = random.Random(f"{job.seed}/{sample}") if job.sampling.temperature else None
         self._draws: list[float] = []  # one for each new token
         self._lookup = PromptLookup()
-        self._vocabulary, self._decoder = vocabulary, vocabulary.decoder()
-        stops = parameters.stop_sequences
-        self._stops = StopStrings(stops, parameters.include_stop_str_in_output) if stops else None
+        self._transcript = Transcript(job, vocabulary, self._grammar)
+        self._shortcuts = self._transcript.shortcuts()
         self._generated: list[Token] = []
-        # Otherwise a token only adds its text.
-        self._is_watched = bool(stops or self._grammar)
-        self._notable = (
-            vocabulary.special if job.end_tokens <= vocabulary.special else vocabulary.special | job.end_tokens
-        )
+        # From this length on, a pick needs nothing but its draw.
+        has_rules = self.needs_tokens or self._counts or self._seen is not None or job.suppressed
+        self._plain_from = self.max_length if has_rules else self.length + job.min_new_tokens
 
     def page_key(self, index: int) -> bytes:
         """Stands for the adapter and every token to that page's end. A strong hash: a collision is a wrong text."""
@@ -68,24 +64,27 @@ class Sequence:
 
     def next_pick(self, logits: int, index: int, guesses: list[int] | None) -> Pick:
         """Ask for the next token as pick number `index`. `guesses` come between the known tokens and its row's own."""
-        job, draw, seen, generated, allowed = self.job, 0.0, self._seen, None, None
-        position, banned = self.length - len(job.prompt), job.suppressed
+        job, length, draw = self.job, self.length, 0.0
+        self.length, self.latest_pick = length + 1, index
+        if self._random:
+            draws, position = self._draws, length - len(job.prompt)
+            if position == len(draws):
+                draws.append(self._random.random())
+            draw = draws[position]
+        if length >= self._plain_from:
+            return _new(Pick, (logits, job.sampling, draw, (), None, None, None, None))
+
+        position, banned, seen, generated, allowed = length - len(job.prompt), job.suppressed, self._seen, None, None
         if position < job.min_new_tokens:
             banned = (*banned, *job.end_tokens)
         if self.needs_tokens:
             banned = (*banned, *self._repeats())
             allowed = self._grammar.allowed() if self._grammar else None
         if self._counts and position:
-            generated = self.tokens[len(job.prompt) : self.length - 1] + (guesses or [])
-        if self._random:
-            if position == len(self._draws):
-                self._draws.append(self._random.random())
-            draw = self._draws[position]
+            generated = self.tokens[len(job.prompt) : length - 1] + (guesses or [])
         if guesses and seen is not None:
             seen = seen + array("q", guesses)
-        self.length += 1
-        self.latest_pick = index
-        return _new(Pick, (logits, job.sampling, draw, banned, seen, None, generated, allowed))
+        return Pick(logits, job.sampling, draw, banned, seen, None, generated, allowed)
 
     def _repeats(self) -> list[int]:
         return self._ngrams.after(self.tokens) if self._ngrams else []
@@ -105,45 +104,15 @@ class Sequence:
 
     def append(self, token: int, log_prob: float, alternatives: Alternatives) -> Event:
         """Take the picked token. The event carries a completion if it was the last. A grammar may raise."""
-        self.tokens.append(token)
+        tokens, shortcuts, reason = self.tokens, self._shortcuts, None
+        tokens.append(token)
         if self._seen is not None:
             self._seen.append(token)
-        if self._is_watched or token in self._notable or len(self.tokens) == self.max_length:
-            text, reason = self._read(token)
-        else:
-            text, reason = self._decoder.add(token), None
-        generated = _new(Token, (token, text, log_prob, self._spell(alternatives) if alternatives else ()))
-        self._generated.append(generated)
-        return _new(Event, (self.sample, generated, self._complete(reason) if reason else None))
-
-    def _read(self, token: int) -> tuple[str, FinishReason | None]:
-        reason: FinishReason | None = None
-        if token in self.job.end_tokens or (self._grammar and self._grammar.add(token)):
-            reason = "eos_token"
-        elif len(self.tokens) == self.max_length:
-            reason = "length"
-        is_hidden = token in self._vocabulary.special and self.job.parameters.skip_special_tokens
-        text = "" if is_hidden else self._decoder.add(token)
-        if reason:
-            if self._grammar:  # one that has failed allows nothing but the end token
-                self._grammar.check()
-            text += self._decoder.flush()
-        if self._stops:
-            text, is_stopped = self._stops.add(text, is_last=reason is not None)
-            if is_stopped:
-                reason = "stop_sequence"
-        return text, reason
-
-    def _spell(self, alternatives: Alternatives) -> tuple[Token, ...]:
-        return tuple(Token(token, self._vocabulary.continuation([token]), value) for token, value in alternatives or ())
-
-    def _complete(self, reason: FinishReason) -> Completion:
-        prompt, prefill = self.job.prompt, []
-        if self.job.parameters.decoder_input_details:
-            decoder = self._vocabulary.decoder()
-            scored = zip(prompt, [(None, None), *self.prompt_scores], strict=True)
-            prefill = [
-                Token(token, decoder.add(token), value, self._spell(others)) for token, (value, others) in scored
-            ]
-        text = "".join(token.text for token in self._generated)
-        return Completion(text, tuple(self._generated), reason, len(prompt), tuple(prefill))
+        text = shortcuts[token] if token < len(shortcuts) and len(tokens) < self.max_length else None
+        if text is None:
+            text, reason = self._transcript.read(token, is_last=len(tokens) == self.max_length)
+            self._shortcuts = self._transcript.shortcuts()
+        new = _new(Token, (token, text, log_prob, self._transcript.spell(alternatives) if alternatives else ()))
+        self._generated.append(new)
+        completion = self._transcript.complete(self._generated, reason, self.prompt_scores) if reason else None
+        return _new(Event, (self.sample, new, completion))

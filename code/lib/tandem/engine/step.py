@@ -15,15 +15,24 @@ _NOT_FINITE = Failure("the model's logits are not finite; if its weights overflo
 class Step:
     """Add decodes before longer chunks."""
 
-    def __init__(self, copies: list[tuple[int, int]]) -> None:
-        self._copies = copies
+    def __init__(self, copies: list[tuple[int, int]], steady: list[Sequence]) -> None:
+        """Begins with a decode for each of `steady`, which are past their prompts. That is `add`, for hundreds."""
+        self._copies, new = copies, tuple.__new__
         self._chunks: list[Chunk] = []
         self._tokens: list[int] = []
-        self._adapters: list[int] = []
+        self._adapters = [sequence.job.adapter for sequence in steady]
         self._carried: list[tuple[int, int]] = []
-        self._rows: list[int] = []
+        self._rows = list(range(len(steady)))
         self._picks: list[Pick] = []
-        self._owners: list[Sequence] = []  # of each pick
+        self._owners = list(steady)  # of each pick
+        for row, sequence in enumerate(steady):
+            start, tokens = sequence.num_cached, sequence.tokens
+            sequence.num_cached = start + 1
+            self._chunks.append(new(Chunk, (start, 1, sequence.pages)))
+            self._tokens.append(tokens[-1])
+            if start == len(tokens):
+                self._carried.append((row, sequence.latest_pick))
+            self._picks.append(sequence.next_pick(row, row, None))
         # For a pick that follows a guess: how long its sequence must have become, and its last token, for it to count.
         self._assumptions: dict[int, tuple[int, int]] = {}
         self._guessers: list[tuple[Sequence, int, int]] = []  # with the length before, and the number of guesses
@@ -39,7 +48,7 @@ class Step:
         """Cache the sequence's next `count` tokens. If they are its last, pick another."""
         tokens, start = self._tokens, sequence.num_cached
         end = sequence.num_cached = start + count
-        self._chunks.append(tuple.__new__(Chunk, (start, count, sequence.pages)))  # quicker than `Chunk(...)`
+        self._chunks.append(Chunk(start, count, sequence.pages))
         self._adapters.append(sequence.job.adapter)
         if start < len(sequence.tokens):
             tokens += sequence.tokens[start:end]
@@ -88,18 +97,22 @@ class Step:
         for index, (sequence, pick, token, log_prob) in enumerate(outcomes):
             if sequence.is_finished:  # it ended while this step was under way
                 continue
-            if index in assumptions and assumptions[index] != (len(sequence.tokens), sequence.tokens[-1]):
+            if (
+                assumptions
+                and index in assumptions
+                and assumptions[index] != (len(sequence.tokens), sequence.tokens[-1])
+            ):
                 continue
             if not math.isfinite(log_prob):
                 yield sequence, _NOT_FINITE
             elif pick.forced is not None:
                 sequence.prompt_scores.append((log_prob, alternatives.get(index)))
-            elif isinstance(sequence, Beam):
+            elif type(sequence) is Beam:
                 sequence.park(result.candidates[index], alternatives.get(index))
                 yield sequence, None
             else:
                 try:
-                    yield sequence, sequence.append(token, log_prob, alternatives.get(index))
+                    yield sequence, sequence.append(token, log_prob, alternatives.get(index) if alternatives else None)
                 except BadRequest as error:
                     yield sequence, Failure(str(error), 400)
         for sequence, length, num_guessed in self._guessers:

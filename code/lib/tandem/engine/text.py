@@ -16,6 +16,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Decoder(Protocol):
+    @property
+    def is_holding(self) -> bool: ...
+
     def add(self, token: int) -> str:
         """The text that this token completes."""
 
@@ -41,6 +44,8 @@ class Vocabulary:
         ids = tokenizer.get_vocab()
         self.size: int = max(ids.values()) + 1
         self.longest_token = max(map(len, ids))  # in characters, at most
+        # By id: the text of a token that is whole characters wherever it stands, and is not special.
+        self.whole_texts = [self._whole_text(token) for token in range(self.size)] if self._is_byte_level else []
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call lets go of the interpreter lock, so a long prompt does not hold up the engine.
@@ -62,6 +67,12 @@ class Vocabulary:
         """The tokens' text as it reads after other text. Alone, SentencePiece would drop its first space."""
         return str(self._tokenizer.decode([*self._anchor, *tokens], skip_special_tokens=False))[self._anchor_length :]
 
+    def _whole_text(self, token: int) -> str | None:
+        try:
+            return None if token in self.special else self._spell(token).decode()
+        except UnicodeDecodeError:
+            return None
+
     def _spell(self, token: int) -> bytes:
         spelling: str = self._tokenizer.id_to_token(token) or ""
         try:
@@ -74,6 +85,10 @@ class _ByteDecoder:
     def __init__(self, bytes_of: Callable[[int], bytes]) -> None:
         self._bytes_of = bytes_of
         self._held = b""
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def add(self, token: int) -> str:
         data = self._held + self._bytes_of(token)
@@ -89,6 +104,10 @@ class _PieceDecoder:
     def __init__(self, continuation: Callable[[Sequence[int]], str]) -> None:
         self._continuation = continuation
         self._held: list[int] = []
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
 
     def add(self, token: int) -> str:
         self._held.append(token)

@@ -3,7 +3,7 @@
 `djl_python` comes with the container, or with `tandem serve`, so it is imported only once a call has come from it.
 """
 
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from tandem.engine.events import Failure
@@ -18,12 +18,7 @@ from tandem.settings import Settings
 _STEP_WAIT_S = 0.05  # new requests get in only between calls, and Java does not pause between them
 _MAX_ITEM_BYTES = 20 * 2**20  # Java drops the connection, and so every request, over a larger item
 _MAX_PIECE = _MAX_ITEM_BYTES // 8  # characters
-
-
-@dataclass(slots=True)
-class _Slot:
-    exchange: Exchange
-    unsent: str = ""
+_has_news = attrgetter("has_news")
 
 
 class Service:
@@ -34,7 +29,8 @@ class Service:
             raise TandemError("option.use_passive_workers=false would send requests to every rank: remove it")
         self._settings = settings
         self._workload = start_workload(settings, exit_soon)
-        self._slots: list[_Slot] = []  # mirrors Java's list: a request has no identity but its position
+        self._open: list[Exchange] = []  # mirrors Java's list: a request has no identity but its position
+        self._unsent: dict[Exchange, str] = {}  # what one item could not hold
 
     def answer(self, inputs: Any, hooks: Hooks) -> Any:
         if self._settings.is_rolling and is_batch(inputs):
@@ -49,34 +45,34 @@ class Service:
         from djl_python import Output
 
         if inputs.get_property("reset_rollingbatch"):
-            for slot in self._slots:
-                slot.exchange.cancel()
-                slot.exchange.take()  # which ends it
-            self._slots = []
-        for index in cancelled(inputs, len(self._slots)):
-            self._slots[index].exchange.cancel()
-        opened = self._workload.open(batch_bodies(inputs, len(self._slots)), hooks)
-        num_old, slots = len(self._slots), self._slots + [_Slot(exchange) for exchange in opened]
-        self._workload.wait(lambda: any(slot.unsent or slot.exchange.has_news for slot in slots), _STEP_WAIT_S)
+            for exchange in self._open:
+                exchange.cancel()
+                exchange.take()  # which ends it
+            self._open, self._unsent = [], {}
+        for index in cancelled(inputs, len(self._open)):
+            self._open[index].cancel()
+        num_old, unsent = len(self._open), self._unsent
+        batch = self._open + self._workload.open(batch_bodies(inputs, num_old), hooks)
+        self._workload.wait(lambda: unsent or any(map(_has_news, batch)), _STEP_WAIT_S)
 
-        output, self._slots = Output(), []
+        output, self._open = Output(), []
         add = output.content.add
-        for index, slot in enumerate(slots):
-            exchange = slot.exchange
+        for index, exchange in enumerate(batch):
             text = exchange.take()
-            if slot.unsent or len(text) > _MAX_PIECE:
-                text = slot.unsent + text
-                text, slot.unsent = text[:_MAX_PIECE], text[_MAX_PIECE:]
+            if unsent or len(text) > _MAX_PIECE:
+                text = unsent.pop(exchange, "") + text
+                if len(text) > _MAX_PIECE:
+                    text, unsent[exchange] = text[:_MAX_PIECE], text[_MAX_PIECE:]
             if index >= num_old or exchange.refusal:
                 output.add_property(f"batch_{index}_Content-Type", exchange.content_type)
-            if exchange.is_done and not slot.unsent:
+            if exchange.is_done and exchange not in unsent:
                 record: dict[str, object] = {"data": text, "last": True}
                 if exchange.refusal:
                     record.update(code=exchange.refusal.status, error=exchange.refusal.message)
                 add(RECORD_KEYS[index], bytearray(Output.binary_encode(record)))
             else:
                 add(RECORD_KEYS[index], unfinished_record(text))
-                self._slots.append(slot)
+                self._open.append(exchange)
         return output
 
     def _dynamic_batch(self, exchanges: list[Exchange]) -> Any:

@@ -12,6 +12,7 @@ from tandem.hosts.workload import Body
 RECORD_KEYS = [f"batch_{index}.data" for index in range(1000)]
 _PREFIX = re.compile(r"batch_\d{3}\.")
 _INDEX, _NAME = slice(6, 9), slice(10, None)  # of a key with that prefix
+_NO_BYTES = bytearray()
 _RECORD_START, _RECORD_END = b"\0\2\0\0\0\4data", b"\0\0\0\4last\0\0\0\5False"
 
 
@@ -54,4 +55,4 @@ def cancelled(inputs: Any, num_open: int) -> list[int]:
 def unfinished_record(text: str) -> bytearray:
     """`Output.binary_encode({"data": text, "last": False})`."""
     data = text.encode()
-    return bytearray(b"".join((_RECORD_START, len(data).to_bytes(4), data, _RECORD_END)))
+    return _NO_BYTES.join((_RECORD_START, len(data).to_bytes(4), data, _RECORD_END))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from pydantic import ValidationError
 
-from tandem.engine.events import Completion, Failure
+from tandem.engine.events import Completion, Event, Failure
 from tandem.engine.job import Job
 from tandem.engine.loop import EngineLoop
 from tandem.engine.request import Parameters, Request
@@ -83,36 +83,39 @@ class Generation:
             self._fail(as_failure(error))
             return
         self.content_type, self.stream = self._call.reply.content_type, self._call.stream
+        self._queues = tuple(enumerate(job.events for job in self.jobs))
+        self._edit, self._piece = self._call.edit, self._call.reply.piece if self.stream else None
         self._answers: list[dict[int, Answer]] = [{} for _ in self.jobs]
         self._remaining = sum(job.parameters.n for job in self.jobs)
 
     @property
     def has_news(self) -> bool:
-        for job in self.jobs:  # asked of every stream at every step, and quicker than `any`
-            if job.events:
+        if self.is_done:
+            return True
+        for _, events in self._queues:  # noqa: SIM110 (asked of every stream at every step, and `any` is slower)
+            if events:
                 return True
-        return self.is_done
+        return False
 
     def take(self) -> str:
         if self.is_done:
             return ""
-        text, call = "", self._call
+        text = ""
         try:
-            for index, job in enumerate(self.jobs):
-                events = job.events
+            for index, events in self._queues:
                 while events:
                     event = events.popleft()
-                    if isinstance(event, Failure):
+                    if not isinstance(event, Event):
                         return text + self._fail(event)
                     self._num_tokens += 1
-                    if call.edit:
-                        event = call.edit(index, event)
+                    if self._edit:
+                        event = self._edit(index, event)
                     answer = self._finish(index, event.sample, event.completion) if event.completion else None
-                    if self.stream and (piece := call.reply.piece(index, event, answer)):
+                    if self._piece and (piece := self._piece(index, event, answer)):
                         text += piece
                         self._has_begun = True
             if not self._remaining:
-                text += call.reply.end([[samples[key] for key in sorted(samples)] for samples in self._answers])
+                text += self._call.reply.end([[samples[key] for key in sorted(samples)] for samples in self._answers])
                 self._end(200)
         except Exception as error:
             return text + self._fail(as_failure(error))

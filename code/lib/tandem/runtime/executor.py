@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,7 +67,12 @@ class Executor:
         def result() -> StepResult:
             if arrived:
                 arrived.synchronize()
-            tokens, log_probs, top_tokens, top_log_probs, ranked = (tensor.tolist() for tensor in on_host)
+            tokens, top_tokens, ranked = (
+                on_host.tokens.tolist(),
+                on_host.top_tokens.tolist(),
+                on_host.candidates.tolist(),
+            )
+            log_probs, top_log_probs = _rounded(on_host.log_probs), _rounded(on_host.top_log_probs)
             alternatives = {
                 index: list(zip(top_tokens[index][:count], top_log_probs[index], strict=False))
                 for index in range(len(top_tokens))
@@ -80,3 +86,8 @@ class Executor:
             return StepResult(tokens, log_probs, alternatives, candidates)
 
         return result
+
+
+def _rounded(log_probs: Tensor) -> list[Any]:
+    """float32 has no more digits to give, and writing all 17 of a Python float takes three times as long."""
+    return log_probs.double().round(decimals=7).tolist()

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from json.encoder import encode_basestring
 from typing import Any, NamedTuple, Protocol
 
 from tandem.engine.events import Completion, Event, Failure
@@ -85,7 +84,7 @@ def frame(line: str, framing: str) -> str:
 
 
 def to_json(value: object) -> str:
-    text = encode_basestring(value) if type(value) is str else _encode(value)
+    text = _encode(value)
     return text if text.isascii() else _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from json.encoder import encode_basestring
 from typing import Any
 
 from tandem.engine.events import Event, Failure, Token
@@ -69,12 +71,16 @@ class LmiReply:
         return CONTENT_TYPES[self.framing]
 
     def piece(self, index: int, event: Event, answer: Answer | None) -> str:
-        token = event.token
-        if answer or token.alternatives or self.is_list or self.requests[index].parameters.n > 1:
+        token, text, log_prob, alternatives = event.token
+        if answer or alternatives or not self._is_one_text or not text.isascii():
             return frame(to_json(self._line(index, event, answer)), self.framing)
         # The same line, in a third of the time. Hundreds are written every step.
-        line = f'{{"token": {{"id": {token.id}, "text": {to_json(token.text)}, "log_prob": {token.log_prob}}}}}'
-        return frame(line, self.framing)
+        line = f'{{"token": {{"id": {token}, "text": {encode_basestring(text)}, "log_prob": {log_prob}}}}}\n'
+        return f"data: {line}\n" if self.framing == "sse" else line
+
+    @cached_property
+    def _is_one_text(self) -> bool:
+        return not self.is_list and self.requests[0].parameters.n == 1
 
     def end(self, answers: list[list[Answer]]) -> str:
         if self.framing != "json":

@@ -114,13 +114,14 @@ def main():
     serve(vocabulary, STREAMS)
     print(f"host time a step: {1000 * statistics.median(serve(vocabulary, STREAMS) for _ in range(9)):.1f} ms")
     print(f"a step, when the device takes 10 ms: {1000 * serve(vocabulary, STREAMS, 0.01):.1f} ms")
-    # Ten small runs stand round the large one, so that a slow spell of the machine slows both.
-    times = [seconds(vocabulary, count) for count in [STREAMS] * 5 + [10 * STREAMS] + [STREAMS] * 5]
-    large = times.pop(5)
-    for count, taken in ((STREAMS, statistics.mean(times)), (10 * STREAMS, large)):
+    # Small runs stand round the large one, so that a slow spell of the machine slows both.
+    few = 4 * STREAMS  # enough to fill the cache, as any longer run does
+    times = [seconds(vocabulary, count) for count in [few] * 3 + [10 * few] + [few] * 3]
+    print(f"{10 * few} requests: {times.pop(3):.1f} s; {few}: {statistics.mean(times):.1f} s")
+    for count in (STREAMS, 10 * STREAMS):
         tracemalloc.start()
         serve(vocabulary, count)
-        print(f"{count} requests: {taken:.2f} s, {tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB at the peak")
+        print(f"{count} requests: {tracemalloc.get_traced_memory()[1] / 2**20:.0f} MiB at the peak")
         tracemalloc.stop()
 
 

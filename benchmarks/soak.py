@@ -196,6 +196,7 @@ def soak(model, count, kills, seed=0):
         checks = {
             "not every request ended": report.endings.total() != count,
             f"{twice} requests have no log line, or several": twice > kills * CLIENTS or set(load.ids) - set(logged),
+            "a kill cost more than the open requests": report.endings["lost"] > 2 * kills * CLIENTS,
             "a request outlived a kill by 10 s": report.longest_ending_s > 10,
             "a killed group left a process": kills and not have_ended(first_ranks),
             "a killed group left shared memory": kills and any(Path(path).exists() for path in first_files),

@@ -9,7 +9,10 @@ import pytest
 from support.servers import local_server
 
 PROMPT = "The history of"
-MESSAGES = [{"role": "Developer ", "content": "Be brief."}, {"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+MESSAGES = [
+    {"role": "Developer ", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+]
 RENDERED = "system: Be brief.\nuser: Hi\nassistant:"
 
 

@@ -60,9 +60,9 @@ def test_a_killed_rank_ends_open_requests_and_the_group_comes_back(server, oracl
         next(lines)
         ranks[victim].kill()
         assert json.loads(list(lines)[-1])["code"] == 503
-    eventually(lambda: have_ended(ranks))
     eventually(lambda: server.http.get("/ping").status_code == 503)
     assert server.post({"inputs": "Hi"}).json() == {"generated_text": oracle.text("Hi", 30)}
+    assert have_ended(ranks)
     mapped = [region.path for rank in server.ranks for region in rank.memory_maps() if "deepspeed_all" in region.path]
     assert not any(Path(path).exists() for path in mapped)
 

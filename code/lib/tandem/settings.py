@@ -113,6 +113,7 @@ class Settings(BaseModel):
 
     # Set by DJL, or meant for it.
     model_dir: Path | None = None
+    lifeline_fd: int | None = None  # `tandem serve` hears of a lost rank through this
     rolling_batch: str = "disable"
     batch_size: int = Field(1, ge=1, le=999, validation_alias=AliasChoices("batch_size", "max_dynamic_batch_size"))
     use_passive_workers: bool = True

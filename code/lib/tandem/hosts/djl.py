@@ -3,6 +3,7 @@
 `djl_python` comes with the container, or with `tandem serve`, so it is imported only once a call has come from it.
 """
 
+import os
 from operator import attrgetter
 from typing import Any
 
@@ -28,7 +29,7 @@ class Service:
         if not settings.use_passive_workers and Launch.detect():
             raise TandemError("option.use_passive_workers=false would send requests to every rank: remove it")
         self._settings = settings
-        self._workload = start_workload(settings, exit_soon)
+        self._workload = start_workload(settings, self._on_failure)
         self._open: list[Exchange] = []  # mirrors Java's list: a request has no identity but its position
         self._unsent: dict[Exchange, str] = {}  # what one item could not hold
 
@@ -40,6 +41,11 @@ class Service:
         if inputs.is_empty() and inputs.get_property("requestId") is None:  # another warm-up
             return None
         return self._single(*self._workload.open([single_body(inputs)], hooks))
+
+    def _on_failure(self, reason: str) -> None:
+        exit_soon(reason)
+        if self._settings.lifeline_fd is not None:  # or until then, /ping would lie and new requests would fail
+            os.write(self._settings.lifeline_fd, b"!")
 
     def _rolling_step(self, inputs: Any, hooks: Hooks) -> Any:
         from djl_python import Output

@@ -16,7 +16,7 @@ from tandem.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_RETRY_DELAY_S = 1
+_RETRY_DELAY_S, _CLEARING_S = 1, 3
 
 
 class Frontend:
@@ -68,6 +68,8 @@ class Frontend:
                     async with start_worker(self.folder, options) as worker:
                         num_failed = 0
                         await self._feed(worker)
+                        with contextlib.suppress(TimeoutError):  # it clears up after its ranks first
+                            await asyncio.wait_for(worker.process.wait(), _CLEARING_S)
                     log.error("the model's process ended with status %s: restarting it", worker.process.returncode)
                 except TandemError as error:
                     num_failed += 1
@@ -92,23 +94,23 @@ class Frontend:
                 ticket.fail(Failure(reason, 503))
 
     async def _feed(self, worker: Worker) -> None:
-        """Until the process ends."""
+        """Until the process is lost."""
         settings, batcher = self.settings, Batcher(worker, self._queue)
         if settings.is_rolling:
             feeding = asyncio.create_task(batcher.run_rolling(settings.max_rolling_batch_size))
         else:
             feeding = asyncio.create_task(batcher.run_whole(settings.batch_size, self._delay_s))
-        ending = asyncio.create_task(worker.process.wait())
+        endings = [asyncio.create_task(worker.process.wait()), asyncio.create_task(worker.wait_until_lost())]
         self.ready.set()
         try:
-            await asyncio.wait([feeding, ending], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([feeding, *endings], return_when=asyncio.FIRST_COMPLETED)
             if feeding.done():
                 with contextlib.suppress(WorkerLost):
                     feeding.result()
         finally:
             self.ready.clear()
-            feeding.cancel()
-            ending.cancel()
+            for task in (feeding, *endings):
+                task.cancel()
             self._drop(batcher.batch + self._take_queued(), str(WorkerLost()))
 
     def _number(self, key: str, default: int) -> int:

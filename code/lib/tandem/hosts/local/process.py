@@ -17,6 +17,7 @@ from tandem.properties import FILE_NAME
 
 Items = list[tuple[str | None, bytes]]
 RELOAD = "tandem.reload"  # an option that only the worker reads
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _CONTAINER_FOLDER = "/opt/ml/model/"
 
 
@@ -32,11 +33,14 @@ class Output(NamedTuple):
 
 
 class Worker:
-    def __init__(
-        self, process: asyncio.subprocess.Process, streams: tuple[asyncio.StreamReader, asyncio.StreamWriter], name: str
-    ) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, calls: _Streams, lifeline: _Streams, name: str) -> None:
         self.process, self._handler = process, name
-        self._reader, self._writer = streams
+        (self._reader, self._writer), self._lifeline = calls, lifeline[0]
+
+    async def wait_until_lost(self) -> None:
+        """Until the process has ended, or has said that it is about to."""
+        with contextlib.suppress(OSError):
+            await self._lifeline.read(1)
 
     async def call(self, properties: Mapping[str, str], items: Items) -> Output:
         self._writer.write(pickle.dumps(({**properties, "handler": self._handler}, items)))
@@ -69,26 +73,27 @@ async def start_worker(folder: Path, options: Mapping[str, str]) -> AsyncIterato
     script, entry = Path(__file__).parent / "worker" / "main.py", entry_point(folder, options)
     pairs = (pair.partition("=") for pair in options.get("env", "").split(","))
     environment = os.environ | {name.strip(): value.strip() for name, equals, value in pairs if equals}
-    (ours, theirs), (lifeline, held) = socket.socketpair(), os.pipe()
-    arguments = [str(script), str(theirs.fileno()), str(lifeline), str(entry), *[RELOAD] * (RELOAD in options)]
+    (ours, theirs), (lifeline, held) = socket.socketpair(), socket.socketpair()
+    descriptors = theirs.fileno(), lifeline.fileno()
+    arguments = [str(script), *map(str, descriptors), str(entry), *[RELOAD] * (RELOAD in options)]
     # Standard output is the command's own, so what the bundle prints goes with the log.
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-u", *arguments, cwd=folder, env=environment, pass_fds=(theirs.fileno(), lifeline), stdout=2
+        sys.executable, "-u", *arguments, cwd=folder, env=environment, pass_fds=descriptors, stdout=2
     )
     theirs.close()
-    os.close(lifeline)
-    streams = await asyncio.open_connection(sock=ours)
+    lifeline.close()
+    streams, holding = await asyncio.open_connection(sock=ours), await asyncio.open_connection(sock=held)
     try:
-        worker = Worker(process, streams, options.get("handler", "handle"))
+        worker = Worker(process, streams, holding, options.get("handler", "handle"))
         try:
-            output = await worker.call({**options, "device_id": "-1"}, [])
+            output = await worker.call({**options, "device_id": "-1", "lifeline_fd": str(descriptors[1])}, [])
         except WorkerLost:
             raise TandemError(f"{entry} ended with status {await process.wait()} while loading") from None
         if output.status >= 300:
             raise TandemError(error_text(output))
         yield worker
     finally:
-        os.close(held)
+        holding[1].close()
         try:
             await asyncio.wait_for(process.wait(), 3)
         except TimeoutError:

@@ -1,11 +1,12 @@
 """Imports a bundle's entry point and calls its handler, one call at a time, as DJL's Python engine does.
 
-Arguments: the descriptors of a socket for calls and of a pipe that closes with the front end, the entry point, and
+Arguments: the descriptors of a socket for calls and of one that closes with the front end, the entry point, and
 any fourth to have the entry point reloaded when it changes.
 A call is a pickle of (properties, items). An answer is one of (status, properties, items); for a stream, items
 is None, and the chunks and a last None follow.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -91,7 +92,8 @@ def _chunks(output: Any) -> Iterator[bytes]:
 
 
 def _exit_with_front_end(lifeline: int) -> None:
-    os.read(lifeline, 1)
+    with contextlib.suppress(OSError):
+        os.read(lifeline, 1)
     sys.stdout.flush()
     os._exit(0)
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, and a thread that spins takes a neighbour's core
 os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1] / "code" / "lib")  # for the servers' processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

@@ -4,7 +4,8 @@ Pythia-160m has GPT-J's parallel block, so its weights convert exactly: its two 
 biases fold into the projections, and its rotary halves are reordered into pairs.
 """
 
-import shutil
+import contextlib
+import tempfile
 from pathlib import Path
 
 import torch
@@ -74,11 +75,12 @@ def small_gptj():
         with torch.no_grad():
             ours, theirs = (model(**prompt).logits.log_softmax(-1) for model in (gptj, pythia))
         torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
-        partial = FOLDER.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        gptj.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        partial.rename(FOLDER)
+        FOLDER.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER.parent) as scratch:
+            gptj.save_pretrained(f"{scratch}/new")
+            tokenizer.save_pretrained(f"{scratch}/new")
+            with contextlib.suppress(OSError):  # another test was quicker
+                Path(scratch, "new").rename(FOLDER)
     return FOLDER
 
 

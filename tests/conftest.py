@@ -1,11 +1,23 @@
 import functools
 import os
+import socket
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# No test, nor any process that it starts, can reach an account: those that want AWS start support/fake_aws.py.
+_closed_port = socket.socket()
+_closed_port.bind(("127.0.0.1", 0))
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_closed_port.getsockname()[1]}",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
 os.environ["OMP_WAIT_POLICY"] = "passive"  # tests run side by side, and a thread that spins takes a neighbour's core
 os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1] / "code" / "lib")  # for the servers' processes
 

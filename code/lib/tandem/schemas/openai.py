@@ -126,5 +126,6 @@ def _style(body: dict[str, Any], settings: Settings, model: Admission, wants_log
 
 def _without_new_token(index: int, event: Event) -> Event:
     """The engine cannot score a prompt without picking one token after it."""
-    assert event.completion is not None
+    if event.completion is None:  # `preprocess` asked for more
+        return event
     return event._replace(completion=replace(event.completion, text="", tokens=(), finish_reason="length"))

@@ -93,7 +93,8 @@ def test_the_real_triton_answers_the_first_request_from_what_was_uploaded(aws, d
             server.http.post(f"/v2/models/{call['EndpointName']}/infer", content=call["Body"]).json()["outputs"][0]
             for call in aws.made("InvokeEndpoint")
         )
-    assert (text["data"], ids["shape"], vector["shape"]) == ([oracle.text(PROMPT, 8)], [1, 9], [1, 32])
+    assert (text["data"], vector["shape"]) == ([oracle.text(PROMPT, 8)], [1, 32])
+    workloads.check_samples(oracle, [1], 8, 1, [ids["data"]])  # it is sampled, and so may end early
 
 
 @pytest.mark.slow

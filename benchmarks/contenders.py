@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPTJConfig
 from benchmarks import ROOT
 from tandem.bundle.folder import Bundle
 from tandem.hosts.local.frontend import Frontend
+from tandem.hosts.monitor import QUIET
 
 
 class Prompts:
@@ -35,7 +36,8 @@ class Prompts:
 def tandem(folder, **options):
     """The repository's own `handle`, in its own process, driven as DJL drives a rolling batch."""
     bundle = Bundle.open(ROOT, str(folder), None, [f"option.{name}={value}" for name, value in options.items()])
-    frontend, loop = Frontend(bundle.folder, bundle.options | {"job_queue_size": "100000"}), asyncio.new_event_loop()
+    frontend = Frontend(bundle.folder, QUIET | bundle.options | {"job_queue_size": "100000"})
+    loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
     def run(coroutine):

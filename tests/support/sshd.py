@@ -9,6 +9,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from support.servers import TANDEM, eventually
 
 
@@ -54,7 +56,8 @@ def tandem_debug(project, *flags):
 @contextlib.contextmanager
 def sshd(folder):
     program = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-    assert program, "these tests need OpenSSH's server: install openssh-server"
+    if not program:
+        pytest.skip("needs OpenSSH's server, which .ci/run installs")
     if os.getuid() == 0:  # where Debian's sshd confines itself; only its service would make it
         Path("/run/sshd").mkdir(exist_ok=True)
     port = free_port()

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.servers import JSON, eventually
 from support.tiny import CONTEXT, POISON
+from tandem.aws.metrics import parse_line
 
 # Its tokens keep coming for a long time, four prompts at once, and none of them is the poison.
 ENDLESS = {"inputs": ["Hi"] * 1000, "stream": True, "parameters": {"max_new_tokens": 300, "logit_bias": {"9": 100}}}
@@ -66,7 +67,8 @@ def test_the_periodic_line_has_the_same_figures(server):
     with unread(server, ENDLESS):
         eventually(lambda: metric(server, "tandem_waiting_prompts") > 900 and metric(server, "tandem_cache_used_ratio"))
         busy = r"tandem metrics: waiting=9\d\d running=4 .* tokens_per_s=[1-9].* between_tokens_p99_ms=(?!0\.0)"
-        eventually(lambda: re.search(busy, server.log))
+        line = eventually(lambda: re.search(busy + ".*", server.log))[0]
+    assert parse_line(line)["running"] == 4  # as `tandem status` reads it
     eventually(lambda: metric(server, "tandem_cache_used_ratio") == 0)
 
 

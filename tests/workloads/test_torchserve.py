@@ -133,11 +133,13 @@ def test_a_full_queue_answers_503_and_a_request_that_overruns_spares_the_worker(
 
 @pytest.mark.parametrize(("rank", "statuses", "cause"), [(1, [503], "rank 1 died"), (0, [500, 507], "Worker died")])
 def test_a_killed_rank_fails_open_requests_and_the_model_serves_again(server, oracle, rank, statuses, cause):
-    ranks = server.ranks
+    ranks, loads = server.ranks, server.log.count("-> WORKER_MODEL_LOADED")
     with ThreadPoolExecutor(1) as pool:
         endless = begin_endless(server, pool)
         ranks[rank].kill()
         assert endless.result(10).status in statuses and cause in endless.result().text
     eventually(lambda: have_ended(ranks), 10)
+    # TorchServe can lose a request that it takes from its queue just as the worker goes.
+    eventually(lambda: server.log.count("-> WORKER_MODEL_LOADED") > loads, 200)
     body, expected = {"inputs": "Hello world!", "parameters": {"max_new_tokens": 12}}, oracle.text("Hello world!", 12)
-    eventually(lambda: server.model("model").post(body).json() == {"generated_text": expected}, 200)
+    assert server.model("model").post(body).json() == {"generated_text": expected}

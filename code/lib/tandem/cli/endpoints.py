@@ -1,14 +1,13 @@
 """Commands that work with a deployed endpoint."""
 
 import json
-import sys
 import time
 from typing import Any
 
 import click
 
 from tandem.cli.cloud_flags import confirm, open_endpoint, with_region, with_yes
-from tandem.cli.flags import with_sampling
+from tandem.cli.flags import read_prompt, with_sampling
 from tandem.errors import BadRequest
 
 _FOLLOW_EVERY_S = 2
@@ -28,12 +27,10 @@ def invoke(
     """Have the endpoint NAME continue PROMPT. With none, or -, it is read from standard input."""
     from tandem.aws import invoke
     from tandem.engine.request import Parameters
-    from tandem.schemas.body import decode_text
 
     parameters = {key: value for key, value in given.items() if value not in (None, ())}
     Parameters.parse(parameters)
-    if prompt == "-":
-        prompt = decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n")
+    prompt = read_prompt(prompt)
     if not prompt:
         raise BadRequest("the prompt is empty")
     cloud = open_endpoint(name, region).cloud

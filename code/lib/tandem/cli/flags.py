@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import functools
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,13 @@ from tandem.bundle.folder import Bundle
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 Command = Callable[..., None]
+
+
+def read_prompt(given: str) -> str:
+    """A prompt of - is read from standard input."""
+    from tandem.schemas.body import decode_text
+
+    return decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n") if given == "-" else given
 
 
 def with_sampling(command: Command) -> Command:

@@ -8,7 +8,7 @@ import click
 from tandem.bundle.folder import Bundle
 from tandem.cli.debug import with_debugger
 from tandem.cli.docker import serve_in_docker
-from tandem.cli.flags import FOLDER, with_local_bundle, with_sampling
+from tandem.cli.flags import FOLDER, read_prompt, with_local_bundle, with_sampling
 from tandem.errors import TandemError
 
 
@@ -57,8 +57,6 @@ def generate(bundle: Bundle, prompt: str, echo: bool, stream: bool, **parameters
     from tandem.hosts.local.frontend import Frontend
     from tandem.hosts.local.once import print_answer
     from tandem.hosts.monitor import QUIET
-    from tandem.schemas.body import decode_text
 
-    if prompt == "-":
-        prompt = decode_text(sys.stdin.buffer.read()).replace("\r\n", "\n")
+    prompt = read_prompt(prompt)
     asyncio.run(print_answer(Frontend(bundle.folder, QUIET | bundle.options), prompt, parameters, stream, echo))

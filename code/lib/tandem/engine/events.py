@@ -49,3 +49,7 @@ class Failure(NamedTuple):
 
     message: str
     status: int = 500
+
+
+CANCELLED = Failure("the request was cancelled", 499)
+NOT_FINITE = Failure("the model's logits are not finite; if its weights overflow fp16, try option.dtype=fp32")

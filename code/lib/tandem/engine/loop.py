@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tandem import debug
 from tandem.engine.admission import Admission
-from tandem.engine.events import Event, Failure
+from tandem.engine.events import CANCELLED, Event, Failure
 from tandem.engine.job import Job
 from tandem.engine.meter import Meter
 from tandem.engine.pool import PagePool
@@ -18,7 +18,6 @@ from tandem.errors import TandemError, one_line
 from tandem.runtime.plan import Runner, StepResult
 
 log = logging.getLogger(__name__)
-_CANCELLED = Failure("the request was cancelled", 499)
 _CLOSED = "the engine is closed"
 
 
@@ -68,7 +67,7 @@ class EngineLoop:
     def cancel(self, job: Job) -> None:
         assert self._scheduler is not None
         with self._changed:
-            self._scheduler.end(job, _CANCELLED)
+            self._scheduler.end(job, CANCELLED)
             self._changed.notify_all()
 
     def read_meter(self) -> Meter:

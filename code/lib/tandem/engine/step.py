@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator
 
 from tandem.engine.beams import Beam
-from tandem.engine.events import Event, Failure
+from tandem.engine.events import NOT_FINITE, Event, Failure
 from tandem.engine.sequence import Sequence
 from tandem.errors import BadRequest
 from tandem.runtime.plan import Chunk, Pick, Sampling, StepPlan, StepResult
-
-_NOT_FINITE = Failure("the model's logits are not finite; if its weights overflow fp16, try option.dtype=fp32")
 
 
 class Step:
@@ -104,7 +102,7 @@ class Step:
             ):
                 continue
             if not math.isfinite(log_prob):
-                yield sequence, _NOT_FINITE
+                yield sequence, NOT_FINITE
             elif pick.forced is not None:
                 sequence.prompt_scores.append((log_prob, alternatives.get(index)))
             elif type(sequence) is Beam:

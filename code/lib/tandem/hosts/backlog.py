@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from tandem.engine.events import Failure
+from tandem.engine.events import CANCELLED, Failure
 from tandem.engine.meter import Meter
 from tandem.errors import BadRequest
 from tandem.hosts.exchange import Hooks, as_failure
@@ -12,8 +12,6 @@ from tandem.hosts.monitor import Ending
 from tandem.schemas.call import JSON, to_json
 from tandem.schemas.texts import Texts
 from tandem.tasks.batches import TextTask, each_or_alone
-
-_CANCELLED = Failure("the request was cancelled", 499)
 
 
 class Order:
@@ -59,7 +57,7 @@ class Order:
 
     def cancel(self) -> None:
         if not self.is_done:
-            self.fail(_CANCELLED)
+            self.fail(CANCELLED)
 
     def fail(self, failure: Failure) -> None:
         self.is_done, self.refusal = True, failure

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tandem.engine.events import NOT_FINITE
 from tandem.errors import TandemError
 from tandem.models.t5 import Decoding
 
@@ -74,7 +75,7 @@ def _candidates(logits: Tensor, beams: list[_Beam], search: Search) -> list[list
     log_probs += log_probs.new_tensor([beam.score for beam in beams])[:, None]
     scores, cells = torch.topk(log_probs.view(-1, width * size), width * (1 + len(search.end_tokens)))
     if scores.isnan().any():
-        raise TandemError("the model's logits are not finite; if its weights overflow fp16, try option.dtype=fp32")
+        raise TandemError(NOT_FINITE.message)
     ranked = []
     for text, (text_scores, text_cells) in enumerate(zip(scores.tolist(), cells.tolist(), strict=True)):
         places = (divmod(text * width * size + cell, size) for cell in text_cells)

@@ -4,12 +4,12 @@ import contextlib
 import json
 import struct
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from aiohttp import web
 
 from tandem.hosts.local.batching import Ticket
-from tandem.hosts.local.frontend import Frontend
+from tandem.hosts.local.relay import FRONTEND, properties_of
 from tandem.schemas.call import JSON
 
 MAX_BODY_BYTES = 6 * 2**20
@@ -24,25 +24,25 @@ _FORWARDED = {
 }
 
 
-def routes(frontend: Frontend, properties_of: Callable[[web.Request], dict[str, str]]) -> list[web.RouteDef]:
+def routes() -> list[web.RouteDef]:
     """Any endpoint name is taken, so that a client needs no change but its address."""
-
-    async def invoke(request: web.Request) -> web.StreamResponse:
-        headers = {ours: request.headers[theirs] for theirs, ours in _FORWARDED.items() if theirs in request.headers}
-        properties, body = properties_of(request.clone(headers=headers)), await request.read()
-        if len(body) > MAX_BODY_BYTES:
-            return _error(400, "ValidationError", f"the body is larger than SageMaker's {MAX_BODY_BYTES} bytes")
-        if "handler" in properties:
-            return _error(400, "ValidationError", "a request may not choose the handler")
-        ticket = frontend.submit(body, properties)
-        try:
-            return await _answer(request, ticket, is_stream=request.path.endswith("-stream"))
-        finally:
-            ticket.is_abandoned = True
-
     return [
-        web.post(f"/endpoints/{{name}}/{route}", invoke) for route in ("invocations", "invocations-response-stream")
+        web.post(f"/endpoints/{{name}}/{route}", _invoke) for route in ("invocations", "invocations-response-stream")
     ]
+
+
+async def _invoke(request: web.Request) -> web.StreamResponse:
+    headers = {ours: request.headers[theirs] for theirs, ours in _FORWARDED.items() if theirs in request.headers}
+    properties, body = properties_of(request.clone(headers=headers)), await request.read()
+    if len(body) > MAX_BODY_BYTES:
+        return _error(400, "ValidationError", f"the body is larger than SageMaker's {MAX_BODY_BYTES} bytes")
+    if "handler" in properties:
+        return _error(400, "ValidationError", "a request may not choose the handler")
+    ticket = request.app[FRONTEND].submit(body, properties)
+    try:
+        return await _answer(request, ticket, is_stream=request.path.endswith("-stream"))
+    finally:
+        ticket.is_abandoned = True
 
 
 async def _answer(request: web.Request, ticket: Ticket, is_stream: bool) -> web.StreamResponse:

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from tandem.errors import TandemError, quote
 from tandem.hosts.local import clients, playground, sagemaker
 from tandem.hosts.local.frontend import Frontend
-from tandem.hosts.local.relay import FRONTEND, error_response, properties_of, relay
+from tandem.hosts.local.relay import FRONTEND, error_response, relay
 from tandem.schemas.body import MAX_BODY_BYTES
 
 _DRAIN_S = 25  # SageMaker kills a container 30 s after asking it to stop
@@ -24,7 +24,7 @@ async def serve(frontend: Frontend, host: str, port: int, on_ready: Callable[[st
     app[FRONTEND] = frontend
     app.add_routes([web.get("/ping", _ping), web.get("/health", _ping)])
     app.add_routes([web.post("/invocations", _invoke), web.post("/predictions/{name}", _invoke)])
-    app.add_routes(sagemaker.routes(frontend, properties_of))
+    app.add_routes(sagemaker.routes())
     app.add_routes(clients.routes())
     app.add_routes(playground.routes())
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
